@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ENV := .venv/.installed
+
+.PHONY: demo test e2e lint bench proto redis
+
+demo: redis ## Watch the agent work on simulated GPUs
+	$(BIN)/microgpu demo
+
+test: redis ## Unit and integration tests; needs no root and no GPU
+	$(BIN)/pytest -n 3 tests/unit tests/integration tests/gpu
+
+e2e: redis ## Tests on a real Kubernetes; needs root
+	tests/e2e/cluster install
+	$(BIN)/pytest -v --durations=5 tests/e2e
+
+lint: $(ENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: redis ## Time the plugin beside a bare gRPC server
+	$(BIN)/python -m benchmarks.agent
+
+proto: $(ENV)
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. common/kube/proto/*.proto
+
+redis: $(ENV)
+	$(BIN)/microgpu redis fetch
+
+$(ENV): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "microgpu needs Python 3.11 or later; name one with: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

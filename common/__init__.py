@@ -1,0 +1,3 @@
+"""What the services share. Nothing here imports a service."""
+
+VERSION = "0.1.0"

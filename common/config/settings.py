@@ -1,0 +1,144 @@
+"""Every setting, declared once: its flag, variable, default, parser and help."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from common.config import values
+from common.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Option:
+    variable: str
+    parse: Callable[[str], Any]
+    help: str
+    shown_default: str
+
+
+def _option(
+    variable: str, default: T, parse: Callable[[str], Any], help: str, shown: str | None = None
+) -> T:
+    if shown is None:
+        shown = "none" if default is None else str(default).lower()
+    return field(default=default, metadata={"option": Option(variable, parse, help, shown)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # fmt: off
+    node_name: str = _option(
+        "NODE_NAME", os.uname().nodename.lower(), values.node_name,
+        "The Kubernetes node's name.", "the host name")
+    config: Path | None = _option(
+        "CONFIG_FILE", None, values.path,
+        "A file of pools. Without one, every device is offered whole.")
+    kubelet_dir: Path = _option(
+        "KUBELET_DIR", Path("/var/lib/kubelet"), values.path,
+        "The kubelet's folder.")
+    pod_logs_dir: Path = _option(
+        "POD_LOGS_DIR", Path("/var/log/pods"), values.path,
+        "The kubelet's folder of pod logs, whose names identify pods without an API server.")
+    kubeconfig: Path | None = _option(
+        "KUBECONFIG", None, values.path,
+        "Credentials for the API server.", "the pod's service account, if any")
+    state_dir: Path = _option(
+        "STATE_DIR", Path("/var/lib/microgpu"), values.path,
+        "Where state outlives the processes.")
+    host_root: Path = _option(
+        "HOST_ROOT", Path("/"), values.path,
+        "Where the host's / is mounted, when running in a container.")
+    driver_root: Path | None = _option(
+        "NVIDIA_DRIVER_ROOT", None, values.path,
+        "The driver's root, as a path on the host.", "found: / or /run/nvidia/driver")
+    driver_timeout: float = _option(
+        "DRIVER_TIMEOUT", 20.0, values.seconds,
+        "Seconds without an answer from the driver before a GPU counts as hung.", "20")
+    redis_url: str | None = _option(
+        "REDIS_URL", None, str,
+        "The node's Redis.", "unix://STATE_DIR/redis.sock")
+    http_host: str = _option(
+        "HTTP_HOST", "0.0.0.0", str,
+        "The address for /health, /ready and /metrics.")
+    http_port: int = _option(
+        "HTTP_PORT", 8080, values.port,
+        "The port for /health, /ready and /metrics.")
+    simulate: str | None = _option(
+        "SIMULATE", None, values.simulation,
+        "Simulated GPUs, such as 8xa100-40gb or 1xrtx3090,1xv100-32gb; true gives three.", "off")
+    device_list_strategy: tuple[str, ...] | None = _option(
+        "DEVICE_LIST_STRATEGY", None, values.list_strategies,
+        f"How the runtime learns of a container's devices: {', '.join(values.LIST_STRATEGIES)}, "
+        "or several with commas.", "envvar; with CDI, cdi-cri,cdi-annotations")
+    device_id_strategy: str = _option(
+        "DEVICE_ID_STRATEGY", "uuid", values.one_of("uuid", "index"),
+        "How envvar and volume-mounts name a device: uuid or index.")
+    pass_device_specs: bool = _option(
+        "PASS_DEVICE_SPECS", True, values.boolean,
+        "Give the device nodes too, so that a systemd reload cuts no container off.")
+    cdi_enabled: bool = _option(
+        "CDI_ENABLED", False, values.boolean,
+        "Write CDI specs, and hand devices over through them.")
+    cdi_prefix: str = _option(
+        "CDI_PREFIX", "micro.device", values.cdi_vendor,
+        "The first part of a CDI name.")
+    cdi_dir: Path = _option(
+        "CDI_DIR", Path("/var/run/cdi"), values.path,
+        "Where CDI specs are written.")
+    log_format: str = _option(
+        "LOG_FORMAT", "text", values.one_of("text", "json"),
+        "text or json.")
+    log_level: str = _option(
+        "LOG_LEVEL", "info", values.one_of("debug", "info", "warning", "error"),
+        "debug, info, warning or error.")
+    # fmt: on
+
+    @property
+    def redis_socket(self) -> Path:
+        return self.state_dir / "redis.sock"
+
+    @property
+    def node_redis_url(self) -> str:
+        return self.redis_url or f"unix://{quote(str(self.redis_socket))}"
+
+    @property
+    def plugin_dir(self) -> Path:
+        return self.kubelet_dir / "device-plugins"
+
+    @property
+    def list_strategies(self) -> tuple[str, ...]:
+        default = ("cdi-cri", "cdi-annotations") if self.cdi_enabled else ("envvar",)
+        return self.device_list_strategy or default
+
+    @property
+    def writes_cdi(self) -> bool:
+        return self.cdi_enabled or any(name.startswith("cdi-") for name in self.list_strategies)
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings)}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve_settings(flags: Mapping[str, object], environment: Mapping[str, str]) -> Settings:
+    """Settings for the names in `flags`. A flag beats its variable; an empty value is unset."""
+    chosen = {}
+    for name, given in flags.items():
+        option = OPTIONS[name]
+        if given is None:
+            source, text = option.variable, environment.get(option.variable, "").strip()
+        else:
+            source, text = flag_of(name), str(given).strip()
+        if text:
+            try:
+                chosen[name] = option.parse(text)
+            except (ValueError, RuntimeError) as error:  # RuntimeError: ~ of an unknown user
+                raise UserError(f"{source} cannot be {text[:80]!r}: {error}") from error
+    return Settings(**chosen)

@@ -1,0 +1,67 @@
+"""Parsers for the values of flags and variables. Each ValueError says what to give instead."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+LIST_STRATEGIES = ("envvar", "volume-mounts", "cdi-cri", "cdi-annotations")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("true", "1", "yes", "on"):
+        return True
+    if text.lower() in ("false", "0", "no", "off"):
+        return False
+    raise ValueError("give true or false")
+
+
+def port(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 5 and 1 <= int(text) <= 65535):
+        raise ValueError("give a port from 1 to 65535")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 86400:
+        raise ValueError("give a number of seconds above 0, and at most 86400")
+    return value
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def node_name(text: str) -> str:
+    if len(text) > 253 or not DNS_NAME.fullmatch(text):
+        raise ValueError("give the Kubernetes node's name: lower-case letters, digits, - and .")
+    return text
+
+
+def cdi_vendor(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9])?", text):
+        raise ValueError("give a name like micro.device: a letter, then letters, digits, _ . -")
+    return text
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"give one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def list_strategies(text: str) -> tuple[str, ...]:
+    return tuple(one_of(*LIST_STRATEGIES)(item.strip()) for item in text.split(","))
+
+
+def simulation(text: str) -> str | None:
+    """The simulator checks the models; only "off" is decided here."""
+    return None if text.lower() in ("false", "0", "no", "off") else text

@@ -1,0 +1,1 @@
+"""The backend protocol, and the only code that knows a vendor."""

@@ -1,0 +1,72 @@
+"""What the prober needs of a vendor."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from common.model.device import Device, DeviceNode, Runtime
+from common.model.health import Fault, Trouble
+from common.model.readings import Readings
+from common.model.record import Record
+
+
+class DriverError(Exception):
+    """A call failed. The trouble says what that means, and what to do."""
+
+    def __init__(self, reason: str, next_action: str, needs_recovery: bool = False) -> None:
+        super().__init__(reason)
+        self.trouble = Trouble(reason, next_action, needs_recovery)
+
+
+class StaleLibrary(DriverError):
+    """The library in this process does not match the driver, and cannot be unloaded."""
+
+
+class Card(Record, frozen=True):
+    """One look at one physical device."""
+
+    devices: tuple[Device, ...]  # itself, then its instances
+    nodes: dict[str, tuple[DeviceNode, ...]]
+    readings: dict[str, Readings]
+    recovery: Trouble | Literal["not needed", "unknown"]  # what the driver says it needs
+
+
+class FileMount(Record, frozen=True):
+    host_path: str
+    path: str
+
+
+class DriverFiles(Record, frozen=True):
+    """What every container needs of the driver, for CDI."""
+
+    environment: tuple[str, ...]
+    mounts: tuple[FileMount, ...]
+    hooks: tuple[tuple[str, ...], ...]  # command lines, run on the host
+
+
+class Backend(Protocol):
+    """Calls may come from several threads, may hang, and raise DriverError."""
+
+    vendor: str
+    default_resource: str
+
+    def driver_load(self) -> str:
+        """Differs for each load of the driver. It reads files only, so it cannot hang."""
+
+    def runtime(self) -> Runtime:
+        """Reads files only."""
+
+    def open(self) -> str:
+        """Load the library, and return the driver's version."""
+
+    def count(self) -> int: ...
+
+    def inspect(self, index: int) -> Card:
+        """Look at one card, and see to it that `next_signal` hears of it."""
+
+    def links(self, devices: Sequence[Device]) -> dict[str, dict[str, int]]:
+        """Score each pair of these physical devices."""
+
+    def next_signal(self, seconds: float) -> tuple[int, Fault | None] | None:
+        """Wait for news of a card: its index, and a fault or None for a change of `recovery`."""
+
+    def driver_files(self, version: str) -> DriverFiles: ...

@@ -1,0 +1,36 @@
+"""Choose the machine and the backend that the settings ask for."""
+
+import ctypes
+
+from common.config.settings import Settings
+from common.hardware.backend import Backend
+from common.hardware.host import Host
+from common.hardware.nvidia.backend import NvidiaBackend
+from common.hardware.nvidia.files import DriverTree
+from common.hardware.simulator.library import SimulatedLibrary
+from common.hardware.simulator.machine import Machine
+from common.hardware.simulator.models import parse_simulation
+
+
+def prepare_hardware(settings: Settings) -> None:
+    """Build the simulated machine, if one is asked for and is not there yet."""
+    if settings.simulate:
+        Machine(settings.state_dir).ensure(parse_simulation(settings.simulate), settings.node_name)
+
+
+def find_host(settings: Settings) -> Host:
+    if settings.simulate:
+        return Host(root=Machine(settings.state_dir).tree.root)
+    return Host(mount=settings.host_root)
+
+
+def find_backend(settings: Settings) -> Backend:
+    host = find_host(settings)
+    if not settings.simulate:
+        return NvidiaBackend(DriverTree(host, settings.driver_root), ctypes.CDLL, "nvidia.com")
+    machine = Machine(settings.state_dir)
+    return NvidiaBackend(
+        DriverTree(host, None),
+        lambda path: SimulatedLibrary(machine, path),
+        parse_simulation(settings.simulate).domain,
+    )

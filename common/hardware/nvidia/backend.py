@@ -1,0 +1,103 @@
+"""The backend protocol on pynvml."""
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pynvml
+
+from common.hardware.backend import Card, DriverError, DriverFiles
+from common.hardware.nvidia.calls import optional, translated
+from common.hardware.nvidia.container_files import driver_files
+from common.hardware.nvidia.discovery import VENDOR, inspect_gpu
+from common.hardware.nvidia.files import DriverTree
+from common.hardware.nvidia.topology import score_links
+from common.hardware.nvidia.xids import fault_of
+from common.model.device import Device, Runtime
+from common.model.health import Fault
+
+_EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeGpuRecoveryAction
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+class NvidiaBackend:
+    vendor = VENDOR
+
+    def __init__(self, tree: DriverTree, load: Callable[[str], Any], domain: str) -> None:
+        self.default_resource = f"{domain}/microgpu"
+        self._tree = tree
+        self._load = load
+        self._event_set: Any = None
+        # By handle, so that an event names its GPU even when that GPU answers no call.
+        self._watched: dict[int | None, Device] = {}
+
+    def driver_load(self) -> str:
+        return self._tree.load()
+
+    def runtime(self) -> Runtime:
+        return Runtime(
+            "NVIDIA_VISIBLE_DEVICES", "/var/run/nvidia-container-devices", self._tree.shared_nodes()
+        )
+
+    def open(self) -> str:
+        library = self._tree.library()
+        try:
+            # pynvml would search the loader's path only, which holds no driver container's root.
+            pynvml.nvmlLib = self._load(str(self._tree.host.seen(library)))
+        except OSError as error:
+            raise DriverError(f"cannot load {library}: {error}", "reinstall the driver") from error
+        pynvml._nvmlGetFunctionPointer_cache.clear()
+        with translated("starting NVML"):
+            pynvml.nvmlInit()
+            self._event_set = optional(pynvml.nvmlEventSetCreate)
+            return str(pynvml.nvmlSystemGetDriverVersion())
+
+    def count(self) -> int:
+        with translated("counting GPUs"):
+            return int(pynvml.nvmlDeviceGetCount())
+
+    def inspect(self, index: int) -> Card:
+        with translated("reading the GPU"):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            card = inspect_gpu(handle, index, self._tree)
+            self._watch(handle, card.devices[0])
+            return card
+
+    def links(self, devices: Sequence[Device]) -> dict[str, dict[str, int]]:
+        with translated("reading the topology"):
+            return score_links({d: pynvml.nvmlDeviceGetHandleByIndex(d.index) for d in devices})
+
+    def next_signal(self, seconds: float) -> tuple[int, Fault | None] | None:
+        if self._event_set is None:
+            time.sleep(seconds)
+            return None
+        with translated("waiting for events"):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(self._event_set, int(seconds * 1000))
+            except pynvml.NVMLError_Timeout:
+                return None
+        gpu = self._watched.get(_address(event.device))
+        if gpu is None:
+            raise DriverError("an event named no known GPU", "look for NVRM in the kernel log")
+        if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
+            return gpu.index, fault_of(gpu.id, event.eventData)
+        return gpu.index, None
+
+    def driver_files(self, version: str) -> DriverFiles:
+        return driver_files(self._tree, version)
+
+    def _watch(self, handle: Any, gpu: Device) -> None:
+        if _address(handle) in self._watched or self._event_set is None:
+            return
+        wanted = _EVENTS & (optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
+        self._watched[_address(handle)] = gpu  # first, since an event may follow at once
+        try:
+            if wanted:
+                optional(pynvml.nvmlDeviceRegisterEvents, handle, wanted, self._event_set)
+        except pynvml.NVMLError:
+            del self._watched[_address(handle)]
+            raise

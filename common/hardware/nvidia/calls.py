@@ -1,0 +1,63 @@
+"""Turn NVML's error codes into absent values or into words."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pynvml
+
+from common.hardware.backend import DriverError, StaleLibrary
+
+# A healthy card gives these for what it does not have, or will not tell us.
+_ABSENT = {
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,  # pynvml's word for a call that is too new
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+    pynvml.NVML_ERROR_DEPRECATED,
+    pynvml.NVML_ERROR_NO_DATA,
+}
+_MEANINGS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: ("the GPU is lost", "reboot the node"),
+    pynvml.NVML_ERROR_RESET_REQUIRED: ("the GPU needs a reset", "reset the GPU"),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "the NVIDIA kernel module is not loaded",
+        "load it, or wait for the driver container",
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: ("the driver denied access", "run the agent privileged"),
+}
+
+
+def optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The call's value, or None where the card has none."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def field_value(handle: Any, field: int) -> int | None:
+    values = optional(pynvml.nvmlDeviceGetFieldValues, handle, [field])
+    if values is None or values[0].nvmlReturn != pynvml.NVML_SUCCESS:
+        return None
+    return int(values[0].value.uiVal)
+
+
+@contextmanager
+def translated(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            raise StaleLibrary(
+                "the driver's library and its kernel module have different versions",
+                "reload the driver, or reboot the node",
+            ) from error
+        unknown = (f"{doing} failed: {error}", "look for NVRM in the kernel log")
+        down = error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+        raise DriverError(*_MEANINGS.get(error.value, unknown), down) from error

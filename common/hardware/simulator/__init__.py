@@ -1,0 +1,1 @@
+"""A simulated machine that stands in for the vendor's library, below the backend."""

@@ -1,0 +1,82 @@
+"""What can happen to the simulated machine. Each function changes a State."""
+
+from collections.abc import Sequence
+
+from common.errors import UserError
+from common.hardware.nvidia.xids import FATAL_XIDS
+from common.hardware.simulator.state import DRIVER_VERSION, Gpu, Signal, State
+
+KEPT_SIGNALS = 256
+_FELL_OFF_THE_BUS = 79
+_RESET, _REBOOT = 1, 2  # recovery actions
+
+
+def gpu_at(state: State, index: int) -> Gpu:
+    if not 0 <= index < len(state.gpus):
+        raise UserError(f"there is no GPU {index}; give an index from 0 to {len(state.gpus) - 1}")
+    return state.gpus[index]
+
+
+def raise_xid(state: State, index: int, xid: int) -> None:
+    gpu = gpu_at(state, index)
+    if xid == _FELL_OFF_THE_BUS:
+        gpu.lost, gpu.recovery_action = True, _REBOOT
+    elif xid in FATAL_XIDS:
+        gpu.recovery_action = gpu.recovery_action or _RESET
+    _signal(state, index, xid)
+
+
+def heal(state: State, index: int) -> None:
+    gpu = gpu_at(state, index)
+    gpu.lost, gpu.hangs, gpu.recovery_action = False, False, 0
+    state.signals = [signal for signal in state.signals if signal.gpu != index]
+    _signal(state, index, None)
+
+
+def unload_driver(state: State) -> None:
+    """Instances and processes go with the driver. Only Ampere keeps its MIG mode."""
+    state.driver_version = state.library_version = None
+    state.signals = []
+    for gpu in state.gpus:
+        gpu.instances, gpu.processes, gpu.hangs = [], [], False
+        gpu.mig_mode = gpu.mig_pending = gpu.mig_pending and gpu.model.capability[0] == 8
+        if not gpu.lost:
+            gpu.recovery_action = 0
+
+
+def reload_driver(state: State, version: str | None = None) -> None:
+    version = version or state.library_version or DRIVER_VERSION
+    unload_driver(state)
+    state.driver_version = state.library_version = version
+    state.driver_loads += 1
+
+
+def reboot(state: State) -> None:
+    for gpu in state.gpus:
+        gpu.lost = False
+    reload_driver(state)
+    state.boots += 1
+    state.driver_loads = 1
+
+
+def partition(state: State, index: int, names: Sequence[str]) -> None:
+    """Cut a GPU afresh, as an admin would with nvidia-smi. No names turns MIG off."""
+    gpu = gpu_at(state, index)
+    profiles = {profile.name: profile for profile in gpu.model.profiles}
+    if not profiles:
+        raise UserError(f"{gpu.model.product} has no MIG; choose another GPU")
+    gpu.instances, gpu.processes = [], []
+    gpu.mig_mode = gpu.mig_pending = bool(names)
+    for name in names:
+        if name not in profiles:
+            raise UserError(f"{gpu.model.product} has no {name[:80]!r}; give {', '.join(profiles)}")
+    for profile in sorted((profiles[name] for name in names), key=lambda p: (-p.size, -p.slices)):
+        starts = gpu.free_starts(profile)
+        if not starts:
+            raise UserError(f"no room is left for a {profile.name}; ask for fewer")
+        gpu.add_compute(gpu.add_instance(profile, starts[-1]), profile.slices)
+
+
+def _signal(state: State, index: int, xid: int | None) -> None:
+    state.signals_sent += 1
+    state.signals = [*state.signals, Signal(state.signals_sent, index, xid)][-KEPT_SIGNALS:]

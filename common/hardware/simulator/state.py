@@ -1,0 +1,107 @@
+"""All that the simulated hardware remembers."""
+
+import uuid
+
+import msgspec
+
+from common.hardware.simulator.models import MODELS, Model, Profile
+
+DRIVER_VERSION = "580.178.04"
+
+
+def stable_uuid(*parts: object) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, "/".join(map(str, parts))))
+
+
+class ComputeInstance(msgspec.Struct):
+    id: int
+    slices: int
+    uuid: str
+
+
+class GpuInstance(msgspec.Struct):
+    id: int
+    profile_id: int
+    start: int
+    computes: list[ComputeInstance] = []
+
+
+class Process(msgspec.Struct):
+    pid: int
+    memory_mib: int
+    instance: str | None = None  # a compute instance's UUID
+
+
+class Gpu(msgspec.Struct):
+    model_name: str
+    uuid: str
+    minor: int
+    pci_address: str
+    numa_node: int
+    mig_mode: bool = False
+    mig_pending: bool = False
+    instances: list[GpuInstance] = []
+    instances_made: int = 0  # makes each new instance's UUID differ
+    processes: list[Process] = []
+    lost: bool = False
+    hangs: bool = False
+    recovery_action: int = 0
+
+    @property
+    def model(self) -> Model:
+        return MODELS[self.model_name]
+
+    @property
+    def condition(self) -> str:
+        faults = {
+            "lost": self.lost,
+            "hanging": self.hangs,
+            "in need of a reset": self.recovery_action,
+        }
+        return next((name for name, present in faults.items() if present), "sound")
+
+    def profile(self, profile_id: int) -> Profile | None:
+        return next((p for p in self.model.profiles if p.id == profile_id), None)
+
+    def profile_of(self, instance: GpuInstance) -> Profile:
+        return next(p for p in self.model.profiles if p.id == instance.profile_id)
+
+    def mig_devices(self) -> list[tuple[GpuInstance, ComputeInstance]]:
+        """In the driver's order, which shifts when siblings are added."""
+        ordered = sorted(self.instances, key=lambda instance: instance.id)
+        return [(instance, compute) for instance in ordered for compute in instance.computes]
+
+    def free_starts(self, profile: Profile) -> list[int]:
+        if sum(i.profile_id == profile.id for i in self.instances) >= profile.most:
+            return []
+        taken = {i.start + n for i in self.instances for n in range(self.profile_of(i).size)}
+        return [s for s in profile.starts if taken.isdisjoint(range(s, s + profile.size))]
+
+    def add_instance(self, profile: Profile, start: int) -> GpuInstance:
+        free_id = min(set(range(1, 15)) - {instance.id for instance in self.instances})
+        self.instances.append(GpuInstance(free_id, profile.id, start))
+        return self.instances[-1]
+
+    def add_compute(self, instance: GpuInstance, slices: int) -> ComputeInstance:
+        self.instances_made += 1
+        free_id = min(set(range(8)) - {compute.id for compute in instance.computes})
+        name = f"MIG-{stable_uuid(self.uuid, self.instances_made)}"
+        instance.computes.append(ComputeInstance(free_id, slices, name))
+        return instance.computes[-1]
+
+
+class Signal(msgspec.Struct):
+    serial: int
+    gpu: int
+    xid: int | None  # None: the recovery action changed
+
+
+class State(msgspec.Struct):
+    gpus: list[Gpu]
+    host_boot: str  # the real machine's, whose reboot is the simulated one's too
+    boots: int = 1
+    driver_loads: int = 1
+    driver_version: str | None = DRIVER_VERSION  # of the kernel module; None if unloaded
+    library_version: str | None = DRIVER_VERSION
+    signals: list[Signal] = []
+    signals_sent: int = 0

@@ -1,0 +1,101 @@
+"""The simulated machine's /proc, /sys, /dev and driver files, which production code reads."""
+
+import os
+import shutil
+from pathlib import Path
+
+from common.hardware.nvidia.files import MULTIARCH_FOLDER
+from common.hardware.simulator.state import State, stable_uuid
+
+_LIBRARIES = {
+    "libcuda": ("libcuda.so.1", "libcuda.so"),
+    "libnvidia-ml": ("libnvidia-ml.so.1",),
+    "libnvidia-ptxjitcompiler": ("libnvidia-ptxjitcompiler.so.1",),
+}
+_SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+_PLACEHOLDER = "#!/bin/sh\necho 'This file stands in for part of a simulated driver.'\n"
+
+
+def _capability(minor: int, gi: int, ci: int | None = None) -> int:
+    return 3 + 135 * minor + 9 * gi + (0 if ci is None else 1 + ci)
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def render(self, state: State) -> None:
+        """Make the files agree with the state, never showing a reader half a file."""
+        self._write("proc/sys/kernel/random/boot_id", stable_uuid(state.host_boot, state.boots))
+        for gpu in state.gpus:
+            self._write(f"sys/bus/pci/devices/{gpu.pci_address}/numa_node", str(gpu.numa_node))
+        self._render_libraries(state.library_version)
+        self._render_nodes(state)
+        self._render_module(state)
+
+    def _render_libraries(self, version: str | None) -> None:
+        wanted = set()
+        for library, aliases in _LIBRARIES.items() if version else ():
+            file = f"{library}.so.{version}"
+            self._write(f"{MULTIARCH_FOLDER}/{file}", _PLACEHOLDER)
+            for alias in aliases:
+                self._link(f"{MULTIARCH_FOLDER}/{alias}", file)
+            wanted |= {file, *aliases}
+        for path in (self.root / MULTIARCH_FOLDER).glob("*"):
+            if path.name not in wanted:
+                path.unlink()
+        self._write("usr/bin/nvidia-smi", _PLACEHOLDER)
+
+    def _render_nodes(self, state: State) -> None:
+        # Links to /dev/null need no root, and a container runtime accepts them as device nodes.
+        names = [*_SHARED_NODES, *(f"nvidia{gpu.minor}" for gpu in state.gpus)]
+        for gpu in state.gpus:
+            for instance, compute in gpu.mig_devices():
+                for ci in (None, compute.id):
+                    names.append(f"nvidia-caps/nvidia-cap{_capability(gpu.minor, instance.id, ci)}")
+        for name in names:
+            if state.driver_version:
+                self._link(f"dev/{name}", os.devnull)
+            else:
+                (self.root / "dev" / name).unlink(missing_ok=True)
+
+    def _render_module(self, state: State) -> None:
+        if state.driver_version is None:
+            (self.root / "sys/module/nvidia").unlink(missing_ok=True)
+            return
+        lines = ["config 1", "monitor 2"]
+        for minor in sorted(gpu.minor for gpu in state.gpus if gpu.model.profiles):
+            for gi in range(15):
+                lines.append(f"gpu{minor}/gi{gi}/access {_capability(minor, gi)}")
+                lines += [
+                    f"gpu{minor}/gi{gi}/ci{ci}/access {_capability(minor, gi, ci)}"
+                    for ci in range(8)
+                ]
+        self._write("proc/driver/nvidia-caps/mig-minors", "\n".join(lines))
+        # Earlier loads of this boot keep their folders, so that no inode number comes twice.
+        load = f"loads/{state.boots}/{state.driver_loads}"
+        self._write(f"sys/module/{load}/version", state.driver_version)
+        self._link("sys/module/nvidia", load)
+        for boot in (self.root / "sys/module/loads").iterdir():
+            if boot.name != str(state.boots):
+                shutil.rmtree(boot)
+
+    def _write(self, name: str, text: str) -> None:
+        path = self.root / name
+        if not path.exists() or path.read_text() != text:
+            draft = self._draft(path)
+            draft.write_text(text)
+            draft.chmod(0o755)
+            draft.replace(path)
+
+    def _link(self, name: str, target: str) -> None:
+        path = self.root / name
+        if not path.is_symlink() or path.readlink() != Path(target):
+            draft = self._draft(path)
+            draft.symlink_to(target)
+            draft.replace(path)
+
+    def _draft(self, path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (self.root / "draft").unlink(missing_ok=True)
+        return self.root / "draft"

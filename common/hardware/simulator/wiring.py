@@ -1,0 +1,53 @@
+"""How the simulated GPUs sit in their machine."""
+
+from collections.abc import Sequence
+
+from common.hardware.simulator.state import Gpu, stable_uuid
+
+SWITCH = -1
+# The hybrid cube mesh of an eight-V100 server: the far end of each of a GPU's six links.
+_MESH = (
+    (1, 2, 3, 3, 4, 4),
+    (0, 2, 2, 3, 5, 5),
+    (0, 1, 1, 3, 3, 6),
+    (0, 0, 1, 2, 2, 7),
+    (0, 0, 5, 6, 7, 7),
+    (1, 1, 4, 6, 6, 7),
+    (2, 4, 5, 5, 7, 7),
+    (3, 4, 4, 5, 6, 6),
+)
+
+
+def build_gpus(models: Sequence[str], node: str) -> list[Gpu]:
+    """A lone GPU sits in a VM with no NUMA topology; several share two sockets."""
+    count = len(models)
+    return [
+        Gpu(
+            model_name=model,
+            uuid=f"GPU-{stable_uuid(node, index, model)}",
+            minor=(index + count // 2) % count,  # never the index, as on real servers
+            pci_address="0000:00:06.0" if count == 1 else f"0000:{10 + 15 * index:02x}:00.0",
+            numa_node=-1 if count == 1 else index * 2 // count,
+        )
+        for index, model in enumerate(models)
+    ]
+
+
+def nvlink_ends(gpus: Sequence[Gpu], index: int) -> list[int]:
+    """For each link, the index of the GPU at its far end, or SWITCH."""
+    model = gpus[index].model
+    alike = {i for i, gpu in enumerate(gpus) if gpu.model == model and i != index}
+    if model.fabric == "switch":
+        return [SWITCH] * model.nvlinks if alike else []
+    if model.fabric == "mesh":
+        ends = [index // 8 * 8 + end for end in _MESH[index % 8]]
+    else:
+        ends = [index ^ 1] * model.nvlinks
+    return [end for end in ends if end in alike]
+
+
+def pcie_level(gpus: Sequence[Gpu], a: int, b: int) -> int:
+    """NVML's topology level: neighbours share switches, then a socket, then only the system."""
+    if gpus[a].numa_node != gpus[b].numa_node:
+        return 50
+    return 20 if a // 2 == b // 2 else 40

@@ -1,0 +1,69 @@
+"""What the kubelet's files tell that its API does not. We only read them."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+
+from common.model.pods import Grant, PodName
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT = "kubelet_internal_checkpoint"
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: dict[str, list[str] | None] | list[str] | None = None  # by NUMA node since 1.20
+
+    def units(self) -> frozenset[str]:
+        groups = self.DeviceIDs.values() if isinstance(self.DeviceIDs, dict) else [self.DeviceIDs]
+        return frozenset(unit for group in groups for unit in group or ())
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None = None
+
+
+class _Checkpoint(msgspec.Struct):
+    Data: _Data
+
+
+class CheckpointUnreadable(Exception):
+    pass
+
+
+def read_checkpoint(plugin_dir: Path) -> dict[str, tuple[Grant, ...]]:
+    """Grants by pod UID. It has init containers, and keeps ended pods until the next Allocate."""
+    path = plugin_dir / CHECKPOINT
+    try:
+        checkpoint = msgspec.json.decode(path.read_bytes(), type=_Checkpoint)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CheckpointUnreadable(f"cannot read {path}: {error}") from error
+    grants = defaultdict(list)
+    for entry in checkpoint.Data.PodDeviceEntries or ():
+        grants[entry.PodUID].append(Grant(entry.ContainerName, entry.ResourceName, entry.units()))
+    return {uid: tuple(found) for uid, found in grants.items()}
+
+
+def pod_folders(kubelet_dir: Path) -> frozenset[str] | None:
+    """The UIDs of pods that the kubelet has not cleaned up, or None if we cannot see them."""
+    names = _names_in(kubelet_dir / "pods")
+    return None if names is None else frozenset(names)
+
+
+def names_from_logs(pod_logs_dir: Path) -> dict[str, PodName]:
+    """Pod names by UID, from folders named `<namespace>_<name>_<uid>`."""
+    folders = (name.split("_") for name in _names_in(pod_logs_dir) or ())
+    return {parts[2]: PodName(parts[0], parts[1]) for parts in folders if len(parts) == 3}
+
+
+def _names_in(folder: Path) -> list[str] | None:
+    try:
+        return [entry.name for entry in folder.iterdir()]
+    except OSError as error:
+        log.debug("going without %s: %s", folder, error.strerror)
+        return None

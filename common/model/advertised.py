@@ -1,0 +1,16 @@
+"""What the plugin has told the kubelet."""
+
+from common.model.record import Record
+
+
+class ResourceCount(Record, frozen=True):
+    units: int
+    healthy: int
+    registered: bool
+
+
+class Advertised(Record, frozen=True):
+    resources: dict[str, ResourceCount] = {}
+    withdrawn: dict[str, str] = {}  # device to reason
+    # Holds whose every unit was sent as withdrawn, with the devices that each one reaches.
+    holds: dict[str, tuple[str, ...]] = {}

@@ -1,0 +1,44 @@
+"""Who has which device."""
+
+from datetime import datetime
+from typing import Literal
+
+from common.model.record import Record
+
+AllocationState = Literal["active", "terminating", "device-lost"]
+
+
+class Claim(Record, frozen=True):
+    """One Allocate call. The kubelet does not say which pod it is for."""
+
+    resource: str
+    units: tuple[str, ...]
+    at: datetime
+
+
+class Allocation(Record, frozen=True):
+    """One container's share of one device."""
+
+    resource: str
+    device: str
+    units: tuple[str, ...]
+    state: AllocationState
+    namespace: str
+    pod: str
+    pod_uid: str | None
+    container: str
+    since: datetime
+    init: bool = False  # a plain init container, which the kubelet's List hides
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}/{self.device}"
+
+
+class LedgerState(Record, frozen=True):
+    """What the reclaimer knows beside the public `allocations`."""
+
+    busy: tuple[str, ...] = ()  # devices in use, whether or not their pod is known
+    init_units: tuple[str, ...] = ()
+    # Holds that the kubelet shows too: nothing outside `busy` can still be given their devices.
+    confirmed_holds: tuple[str, ...] = ()

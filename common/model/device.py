@@ -1,0 +1,75 @@
+"""What the hardware is, and what a container needs in order to use it."""
+
+from collections.abc import Mapping
+
+from common.model.record import Record
+
+
+class Device(Record, frozen=True):
+    """A GPU, or an instance cut from one."""
+
+    id: str
+    vendor: str
+    model: str
+    index: int  # an instance has its parent's
+    memory_mib: int
+    reserved_mib: int = 0
+    numa_node: int | None = None
+    pci_address: str | None = None
+    minor: int | None = None
+    partitioned: bool = False  # only its instances can run work
+    parent: str | None = None
+    profile: str | None = None
+    instance_index: int | None = None
+    placement: tuple[int, int] | None = None  # first memory slice, and how many
+
+    @property
+    def label(self) -> str:
+        """What people call it: `3`, or `3:1` for an instance."""
+        return str(self.index) if self.parent is None else f"{self.index}:{self.instance_index}"
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """Sorts GPUs by index, each before its instances."""
+        return self.index, -1 if self.instance_index is None else self.instance_index
+
+
+def family(device_id: str, devices: Mapping[str, Device]) -> set[str]:
+    """A device and its children: all that a fault or a hold on it reaches."""
+    return {device_id} | {child.id for child in devices.values() if child.parent == device_id}
+
+
+def cdi_kind(prefix: str, vendor: str) -> str:
+    """What stands before the `=` in a device's CDI name."""
+    return f"{prefix}/{vendor}"
+
+
+class DeviceNode(Record, frozen=True):
+    path: str  # in the container
+    host_path: str
+
+
+class Runtime(Record, frozen=True):
+    """How a vendor's container runtime is told which devices to give."""
+
+    visible_variable: str
+    mount_folder: str
+    shared_nodes: tuple[DeviceNode, ...] = ()
+
+
+class Epoch(Record, frozen=True):
+    """One load of the driver in one boot. Hardware layouts do not outlive it."""
+
+    boot: str
+    driver_load: str
+
+
+class Inventory(Record, frozen=True):
+    """What the prober knows beside the public `devices` and `health`."""
+
+    epoch: Epoch
+    default_resource: str
+    runtime: Runtime
+    driver_version: str | None = None
+    nodes: dict[str, tuple[DeviceNode, ...]] = {}
+    links: dict[str, dict[str, int]] = {}  # a higher score is a better connection

@@ -1,0 +1,20 @@
+"""What happened, when and why."""
+
+from datetime import datetime
+from typing import Literal
+
+from common.model.record import Record
+
+Severity = Literal["normal", "warning"]
+
+
+class Event(Record, frozen=True):
+    time: datetime
+    service: str
+    severity: Severity
+    kind: str
+    message: str
+    device: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    resource: str | None = None

@@ -1,0 +1,25 @@
+"""A hold withdraws a healthy device from new pods."""
+
+from datetime import datetime
+
+from common.model.record import Record
+
+
+class Hold(Record, frozen=True):
+    device: str
+    owner: str
+    reason: str
+    since: datetime
+
+    @property
+    def id(self) -> str:
+        """Differs each time the hold is taken, so an old confirmation cannot pass for it."""
+        return f"{self.device}/{self.owner}/{self.since.isoformat()}"
+
+
+class Holds(Record, frozen=True):
+    """All holds in one record, so that "none" differs from "Redis was wiped"."""
+
+    boot: str
+    changed: float  # on the monotonic clock: a restarted Redis may show an older record
+    holds: tuple[Hold, ...] = ()

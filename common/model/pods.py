@@ -1,0 +1,42 @@
+"""Pods, as the kubelet and the API server describe them."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from common.model.record import Record
+
+
+class PodName(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Grant(Record, frozen=True):
+    """The units of one resource that the kubelet gave one container."""
+
+    container: str
+    resource: str
+    units: frozenset[str]
+
+
+class ListedPod(Record, frozen=True):
+    containers: frozenset[str]  # all but plain init containers
+    grants: tuple[Grant, ...]
+
+
+class Listing(Record, frozen=True):
+    """One answer to pod-resources List."""
+
+    kubelet: str  # differs each time the kubelet starts
+    pods: dict[PodName, ListedPod]
+
+
+class ApiPod(Record, frozen=True):
+    name: PodName
+    started: datetime | None = None
+    terminating: bool = False
+    finished: bool = False
+    deleted: bool = False

@@ -1,0 +1,50 @@
+"""How a child shows its supervisor that it lives: shared memory, since Redis may be down."""
+
+import ctypes
+import mmap
+import time
+
+SILENCE_SECONDS = 10.0
+
+
+class _Shared(ctypes.Structure):
+    _fields_ = (
+        ("child_beat", ctypes.c_double),
+        ("supervisor_beat", ctypes.c_double),
+        ("refusal", ctypes.c_char * 1024),
+    )
+
+
+class Pulse:
+    """Made before the fork, and used from both sides of it."""
+
+    def __init__(self, restarts: int = 0, last_end: str | None = None) -> None:
+        self.restarts = restarts
+        self.last_end = last_end  # how the previous process ended, if that was unexpected
+        self._shared = _Shared.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Shared)))
+        self.beat()
+
+    def beat(self) -> None:
+        self._shared.child_beat = time.monotonic()
+
+    def supervisor_beat(self) -> None:
+        self._shared.supervisor_beat = time.monotonic()
+
+    @property
+    def child_is_silent(self) -> bool:
+        return bool(time.monotonic() - self._shared.child_beat > SILENCE_SECONDS)
+
+    @property
+    def supervisor_is_silent(self) -> bool:
+        """False for a service that runs alone."""
+        beat = self._shared.supervisor_beat
+        return bool(beat and time.monotonic() - beat > SILENCE_SECONDS)
+
+    @property
+    def refusal(self) -> str:
+        """Why the child cannot run at all, for the supervisor to print."""
+        return bytes(self._shared.refusal).decode(errors="replace")
+
+    @refusal.setter
+    def refusal(self, message: str) -> None:
+        self._shared.refusal = message.encode(errors="replace")[:1023]

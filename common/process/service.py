@@ -1,0 +1,144 @@
+"""The frame of a node service: its loop, and how it says what is wrong."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from common.config.settings import Settings
+from common.model.event import Event, Severity
+from common.model.record import utc_now
+from common.model.status import ServiceReport
+from common.process.pulse import Pulse
+from common.statefile import StateFile
+from common.store import changes, keys
+from common.store.connection import Server, StoreUnavailable
+from common.store.node import NodeStore
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TICK_SECONDS = 2.0  # also how soon a wiped Redis is whole again
+RETRY_SECONDS = 0.5
+STARTUP_SECONDS = 2.0  # Redis may be starting beside us
+
+
+class FreshProcessNeeded(Exception):
+    """The service can only go on in a new process. This is no failure."""
+
+
+class Service:
+    def __init__(self, name: str, settings: Settings, pulse: Pulse) -> None:
+        self.name = name
+        self.settings = settings
+        self.pulse = pulse
+        self.store = NodeStore(Server(settings.node_redis_url, "--redis-url"), settings.node_name)
+        self.store_trouble: str | None = None
+        self._started = time.monotonic()
+        self._outage_logged = False
+        self._wake = threading.Event()
+        self._lock = threading.Lock()
+        self._conditions: dict[str, tuple[bool, str]] = {}
+        self._outbox: deque[Event] = deque(maxlen=keys.EVENTS.cap)
+        self._reported: ServiceReport | None = None
+        if pulse.last_end:
+            self.event("ServiceRestarted", f"{name} {pulse.last_end}; restarted", "warning")
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def event(self, kind: str, message: str, severity: Severity = "normal", **about: Any) -> None:
+        """Log it now, and add it to the `events` stream once Redis takes it."""
+        log.log(logging.INFO if severity == "normal" else logging.WARNING, "%s", message)
+        self._outbox.append(Event(utc_now(), self.name, severity, kind, message, **about))
+
+    def problem(self, topic: str, message: str | None) -> None:
+        """Set, or with None clear, something that keeps the node from being ready."""
+        self._set_condition(topic, message, blocks=True)
+
+    def warning(self, topic: str, message: str | None) -> None:
+        """Set, or with None clear, something that the node can work in spite of."""
+        self._set_condition(topic, message, blocks=False)
+
+    def load(self, file: StateFile[T]) -> T | None:
+        record = file.load()
+        if file.damage:
+            self.event("StateFileDamaged", file.damage, "warning")
+        return record
+
+    def save(self, file: StateFile[T], record: T) -> bool:
+        """A full disk is reported, and must not stop the service."""
+        try:
+            file.save(record)
+        except OSError as error:
+            self.warning(file.path.name, f"cannot write {file.path}: {error.strerror}")
+            return False
+        self.warning(file.path.name, None)
+        return True
+
+    def loop(
+        self,
+        step: Callable[[], float | None],
+        follow: Sequence[keys.Key[Any] | keys.Stream[Any]],
+    ) -> None:
+        """Run `step` for ever: when a followed key changes, when woken, and at every tick.
+
+        A step that wants to run sooner than the next tick returns the seconds to wait.
+        """
+        changes.follow(self.store, follow, self.wake)
+        while True:
+            self.pulse.beat()
+            self._wake.clear()
+            pause = None
+            try:
+                pause = step()
+                self.flush()
+                self._note_store(None)
+            except StoreUnavailable as error:
+                self._note_store(str(error))
+                pause = RETRY_SECONDS
+            self._wake.wait(TICK_SECONDS if pause is None else min(pause, TICK_SECONDS))
+
+    def flush(self) -> None:
+        """Write the waiting events, and the report if it changed or is due."""
+        events = list(self._outbox)
+        self.store.append(keys.EVENTS, events)
+        for _ in events:
+            self._outbox.popleft()
+
+        with self._lock:
+            conditions = list(self._conditions.values())
+        problems = tuple(message for blocks, message in conditions if blocks)
+        warnings = tuple(message for blocks, message in conditions if not blocks)
+        last, now = self._reported, time.monotonic()
+        changed = last is None or (last.problems, last.warnings) != (problems, warnings)
+        if last is None or changed or now - last.beat > TICK_SECONDS * 0.9:
+            report = ServiceReport(os.getpid(), now, self.pulse.restarts, problems, warnings)
+            self.store.report(self.name, report, announce=changed)
+            self._reported = report
+
+    def _set_condition(self, topic: str, message: str | None, blocks: bool) -> None:
+        with self._lock:
+            old = self._conditions.get(topic)
+            if old == (None if message is None else (blocks, message)):
+                return
+            if message is not None:
+                self._conditions[topic] = blocks, message
+                log.warning("%s", message)
+            elif old:
+                del self._conditions[topic]
+                log.info("no longer: %s", old[1])
+        self.wake()
+
+    def _note_store(self, trouble: str | None) -> None:
+        self.store_trouble = trouble
+        if trouble is None and self._outage_logged:
+            self._outage_logged = False
+            log.info("Redis answers again")
+        starting = time.monotonic() - self._started < STARTUP_SECONDS
+        if trouble and not self._outage_logged and not starting:
+            self._outage_logged = True
+            log.warning("%s; trying again", trouble)

@@ -1,0 +1,87 @@
+"""Files that survive a crash whole: written beside their place, synced, then renamed."""
+
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from common.errors import NewerFormat, UserError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+FORMAT = 1
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    data: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
+    # The dot and the suffix keep readers of `*.json` away from a half-written file.
+    draft = path.with_name(f".{path.name}.tmp")
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def set_aside(path: Path) -> Path:
+    """Keep a damaged file or folder under a new name, for whoever asks what happened."""
+    return path.rename(path.with_name(f"{path.name}.corrupt-{time.time_ns()}"))
+
+
+def refuse_newer_files(folder: Path) -> None:
+    """Refuse a later release's state folder before any service writes to it."""
+    for path in sorted(folder.glob("*.json")):
+        try:
+            _open_envelope(path)
+        except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
+            log.debug("%s is left to its owner: %s", path, error)
+
+
+def _open_envelope(path: Path) -> _Envelope:
+    try:
+        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+    except (PermissionError, IsADirectoryError) as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; mend or move it") from error
+    if envelope.format > FORMAT:
+        raise NewerFormat(str(path), envelope.format, FORMAT)
+    return envelope
+
+
+class StateFile(Generic[T]):
+    """One record with a format version, and one writer."""
+
+    def __init__(self, path: Path, kind: type[T]) -> None:
+        self.path = path
+        self.damage: str | None = None
+        self._kind = kind
+        self._saved: T | None = None
+
+    def load(self) -> T | None:
+        """The record, or None. A damaged file is set aside, and `damage` tells of it."""
+        try:
+            self._saved = msgspec.json.decode(_open_envelope(self.path).data, type=self._kind)
+        except FileNotFoundError:
+            self._saved = None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            self._saved = None
+            self.damage = f"{self.path} was damaged ({error}); kept as {set_aside(self.path).name}"
+        return self._saved
+
+    def save(self, record: T) -> None:
+        """Write the record, unless the file already holds it."""
+        if record != self._saved or not self.path.exists():
+            write_atomically(self.path, msgspec.json.encode({"format": FORMAT, "data": record}))
+            self._saved = record

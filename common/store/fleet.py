@@ -1,0 +1,77 @@
+"""Read the public keys of many nodes."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from common.model.event import Event
+from common.store import keys
+from common.store.connection import Server
+from common.store.keys import Key
+from common.store.node import View, check_schema, queue_reads, replies, server_time
+
+STALE_SECONDS = 10.0
+NODES_PER_REQUEST = 100
+
+
+@dataclass(frozen=True)
+class Presence:
+    node: str
+    silent_seconds: float
+
+    @property
+    def stale(self) -> bool:
+        return self.silent_seconds > STALE_SECONDS
+
+
+class Fleet:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+
+    def nodes(self) -> list[Presence]:
+        with self.server.guarded() as client:
+            beats: Any = client.zrange(keys.NODES, 0, -1, withscores=True)
+            now = server_time(client.time())
+        return [
+            Presence(name.decode(errors="replace"), round(max(0, now - beat), 1))
+            for name, beat in sorted(beats)
+        ]
+
+    def read(self, nodes: Sequence[str], *wanted: Key[Any]) -> dict[str, View]:
+        views = {}
+        for batch in _batches(nodes):
+            with self.server.guarded() as client:
+                pipe = client.pipeline()
+                for node in batch:
+                    queue_reads(pipe, node, wanted)
+                results = iter(replies(pipe))
+            for node in batch:
+                check_schema(next(results), f"node {node} in Redis at {self.server.address}")
+                contents = itertools.islice(results, len(wanted))
+                views[node] = View(dict(zip(wanted, contents, strict=True)))
+        return views
+
+    def events(
+        self, nodes: Sequence[str], cursors: dict[str, str], most: int
+    ) -> list[tuple[str, Event]]:
+        """Each node's newest events after its cursor, oldest first. The cursors move on."""
+        found = []
+        self.read(nodes)
+        for batch in _batches(nodes):
+            with self.server.guarded() as client:
+                pipe = client.pipeline(transaction=False)
+                for node in batch:
+                    start = f"({cursors[node]}" if node in cursors else "-"
+                    pipe.xrevrange(keys.full_name(node, keys.EVENTS.name), "+", start, most)
+                results = replies(pipe)
+            for node, entries in zip(batch, results, strict=True):
+                for entry_id, fields in reversed(entries or []):
+                    cursors[node] = entry_id.decode()
+                    if event := keys.EVENTS.decode(fields):
+                        found.append((node, event))
+        return sorted(found, key=lambda pair: pair[1].time.timestamp())
+
+
+def _batches(nodes: Sequence[str]) -> list[Sequence[str]]:
+    return [nodes[i : i + NODES_PER_REQUEST] for i in range(0, len(nodes), NODES_PER_REQUEST)]

@@ -1,0 +1,129 @@
+"""Every key of a node: its name, its type and the record that it holds."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from common.model.advertised import Advertised
+from common.model.allocation import Allocation, Claim, LedgerState
+from common.model.device import Device, Inventory
+from common.model.event import Event
+from common.model.health import Health
+from common.model.holds import Holds
+from common.model.pools import Applied
+from common.model.readings import Readings
+from common.model.status import NodeStatus, ServiceReport
+
+log = logging.getLogger(__name__)
+R = TypeVar("R")  # a record
+C = TypeVar("C")  # a key's whole content
+
+SCHEMA_VERSION = 1
+NODES = "microgpu:nodes"
+SCHEMA = "schema"
+
+
+def full_name(node: str, name: str) -> str:
+    return f"microgpu:{{{node}}}:{name}"
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(key: str, cause: str) -> None:
+    log.warning("skipping a bad record in %s: %s", key, cause)
+
+
+class _Codec(Generic[R]):
+    def __init__(self, name: str, record: type[R]) -> None:
+        self._name = name
+        self._decoder = msgspec.json.Decoder(record)
+
+    def __call__(self, raw: bytes) -> R | None:
+        """None for a bad record, which must not hide the others."""
+        try:
+            return self._decoder.decode(raw)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            _warn_once(self._name, str(error))
+            return None
+
+
+class Key(Generic[C]):
+    """A key whose one writer sets it as a whole."""
+
+    name: str
+
+    def encode(self, content: C) -> Any:
+        raise NotImplementedError
+
+    def decode(self, raw: Any) -> C:
+        raise NotImplementedError
+
+    def holding(self, content: C) -> "Content":
+        return self, self.encode(content)
+
+
+Content = tuple[Key[Any], Any]  # a key, and its bytes as Redis holds them
+
+
+class Table(Key[Mapping[str, R]]):
+    """A hash with one JSON record in each field."""
+
+    def __init__(self, name: str, record: type[R]) -> None:
+        self.name = name
+        self._record = _Codec(name, record)
+
+    def encode(self, content: Mapping[str, R]) -> dict[bytes, bytes]:
+        return {field.encode(): msgspec.json.encode(item) for field, item in content.items()}
+
+    def decode(self, raw: Mapping[bytes, bytes] | None) -> dict[str, R]:
+        records = ((field, self._record(item)) for field, item in (raw or {}).items())
+        return {f.decode(errors="replace"): item for f, item in records if item is not None}
+
+
+class Value(Key[R | None]):
+    """A string with one JSON record."""
+
+    def __init__(self, name: str, record: type[R]) -> None:
+        self.name = name
+        self._record = _Codec(name, record)
+
+    def encode(self, content: R | None) -> bytes | None:
+        return None if content is None else msgspec.json.encode(content)
+
+    def decode(self, raw: bytes | None) -> R | None:
+        return None if raw is None else self._record(raw)
+
+
+class Stream(Generic[R]):
+    """A capped stream. Each entry has one field, `json`."""
+
+    def __init__(self, name: str, record: type[R], cap: int) -> None:
+        self.name = name
+        self.cap = cap
+        self._record = _Codec(name, record)
+
+    def encode(self, record: R) -> dict[Any, Any]:
+        return {b"json": msgspec.json.encode(record)}
+
+    def decode(self, fields: Mapping[bytes, bytes]) -> R | None:
+        return self._record(fields.get(b"json", b""))
+
+
+# Public: docs/keys.md promises these.
+DEVICES = Table("devices", Device)
+HEALTH = Table("health", Health)
+ALLOCATIONS = Table("allocations", Allocation)
+STATUS = Value("status", NodeStatus)
+EVENTS = Stream("events", Event, cap=1000)
+
+# The node's own.
+INVENTORY = Value("inventory", Inventory)
+READINGS = Table("readings", Readings)
+APPLIED = Value("applied", Applied)
+HOLDS = Value("holds", Holds)
+ADVERTISED = Value("advertised", Advertised)
+CLAIMS = Stream("claims", Claim, cap=1000)
+LEDGER = Value("ledger", LedgerState)
+SERVICES = Table("services", ServiceReport)  # each service writes its own field

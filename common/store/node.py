@@ -1,0 +1,138 @@
+"""Read and write one node's keys."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import redis
+from redis.client import Pipeline
+
+from common.errors import NewerFormat, UserError
+from common.model.status import ServiceReport
+from common.store import keys
+from common.store.connection import Server
+from common.store.keys import Content, Key, Stream, Table
+
+R = TypeVar("R")
+C = TypeVar("C")
+
+
+class View:
+    """Some keys of a node as they were at one instant."""
+
+    def __init__(self, raw: Mapping[Key[Any], Any]) -> None:
+        self.raw = raw
+
+    def __getitem__(self, key: Key[C]) -> C:
+        return key.decode(self.raw[key])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, View) and self.raw == other.raw
+
+
+class NodeStore:
+    """Every call checks the schema first, and raises StoreUnavailable if Redis fails."""
+
+    def __init__(self, server: Server, node: str) -> None:
+        self.server = server
+        self.node = node
+
+    def name(self, key: Key[Any] | Stream[Any]) -> str:
+        return keys.full_name(self.node, key.name)
+
+    def read(self, *wanted: Key[Any]) -> View:
+        return self._read(wanted)[1]
+
+    def publish(self, *contents: Content) -> None:
+        """Make the keys hold these contents, all at once, and announce those that changed.
+
+        It compares with Redis and not with what was last written, so calling it now and then
+        mends a wipe, a lost tail of the append-only file and a stray edit alike.
+        """
+        has_schema, present = self._read([key for key, _ in contents])
+        with self.server.guarded() as client:
+            pipe = client.pipeline()
+            if not has_schema:
+                pipe.setnx(keys.full_name(self.node, keys.SCHEMA), keys.SCHEMA_VERSION)
+            for key, raw in contents:
+                if (raw or None) != (present.raw[key] or None):
+                    self._replace(pipe, key, raw)
+            pipe.execute()
+
+    def append(self, stream: Stream[R], records: Sequence[R]) -> None:
+        if not records:
+            return
+        self._read([])
+        with self.server.guarded() as client:
+            pipe = client.pipeline()
+            for record in records:
+                pipe.xadd(self.name(stream), stream.encode(record), maxlen=stream.cap)
+            pipe.publish(self.name(stream), "")
+            pipe.execute()
+
+    def entries(self, stream: Stream[R], after: str | None = None) -> tuple[list[R], str | None]:
+        """The records after a cursor, oldest first, and the next cursor."""
+        with self.server.guarded() as client:
+            found: Any = client.xrange(self.name(stream), f"({after}" if after else "-")
+        records = [stream.decode(fields) for _, fields in found]
+        return [r for r in records if r is not None], found[-1][0].decode() if found else after
+
+    def report(self, service: str, report: ServiceReport, announce: bool) -> None:
+        self._read([])
+        with self.server.guarded() as client:
+            fields: dict[Any, Any] = keys.SERVICES.encode({service: report})
+            client.hset(self.name(keys.SERVICES), mapping=fields)
+            if announce:
+                client.publish(self.name(keys.SERVICES), "")
+
+    def beat(self) -> None:
+        """List the node as alive, by the server's clock, so that readers need trust no other."""
+        with self.server.guarded() as client:
+            client.zadd(keys.NODES, {self.node: server_time(client.time())})
+
+    def _read(self, wanted: Sequence[Key[Any]]) -> tuple[bool, View]:
+        with self.server.guarded() as client:
+            pipe = client.pipeline(transaction=bool(wanted))
+            queue_reads(pipe, self.node, wanted)
+            schema, *contents = replies(pipe)
+        check_schema(schema, f"node {self.node} in Redis at {self.server.address}")
+        return schema is not None, View(dict(zip(wanted, contents, strict=True)))
+
+    def _replace(self, pipe: Pipeline, key: Key[Any], raw: Any) -> None:
+        name = self.name(key)
+        pipe.delete(name)
+        if raw and isinstance(key, Table):
+            pipe.hset(name, mapping=raw)
+        elif raw:
+            pipe.set(name, raw)
+        pipe.publish(name, "")
+
+
+def queue_reads(pipe: Pipeline, node: str, wanted: Sequence[Key[Any]]) -> None:
+    """Ask for the node's schema, then for each key."""
+    pipe.get(keys.full_name(node, keys.SCHEMA))
+    for key in wanted:
+        name = keys.full_name(node, key.name)
+        pipe.hgetall(name) if isinstance(key, Table) else pipe.get(name)
+
+
+def replies(pipe: Pipeline) -> list[Any]:
+    """Run a pipeline of reads. A key of the wrong type reads as absent, and gets rewritten."""
+    results = pipe.execute(raise_on_error=False)
+    for result in results:
+        if isinstance(result, redis.RedisError) and "WRONGTYPE" not in str(result):
+            raise result
+    return [None if isinstance(result, redis.RedisError) else result for result in results]
+
+
+def check_schema(raw: bytes | None, where: str) -> None:
+    if raw is None or raw == b"%d" % keys.SCHEMA_VERSION:
+        return
+    text = raw[:20].decode(errors="replace")
+    if raw.isdigit() and int(text) > keys.SCHEMA_VERSION:
+        raise NewerFormat(where, text, keys.SCHEMA_VERSION)
+    raise UserError(f"{where} has the unknown schema {text!r}; delete that key if it is a mistake")
+
+
+def server_time(reply: Any) -> float:
+    seconds, microseconds = reply
+    return round(float(seconds + microseconds / 1e6), 3)

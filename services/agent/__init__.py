@@ -1,0 +1,1 @@
+"""Starts the node services and keeps them running."""

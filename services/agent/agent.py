@@ -1,0 +1,46 @@
+"""`microgpu agent`: import everything once, then fork the services."""
+
+import ctypes
+import functools
+import gc
+import logging
+
+from common import VERSION
+from common.config.settings import Settings
+from common.model.status import NODE_SERVICES
+from common.process.logs import configure_logging
+from services.agent import node_redis
+from services.agent.launch import prepare, run_service
+from services.agent.supervisor import Child, Supervisor
+
+log = logging.getLogger(__name__)
+
+_M_ARENA_MAX = -8
+
+
+def run_agent(settings: Settings) -> None:
+    configure_logging(settings, "agent")
+    locks = prepare(settings, ["agent", *NODE_SERVICES], NODE_SERVICES)
+    children = [
+        Child(name, functools.partial(run_service, name, settings)) for name in NODE_SERVICES
+    ]
+    if settings.redis_url is None and not node_redis.is_listening(settings.redis_socket):
+        children.insert(0, _redis_child(settings))
+    log.info("microgpu %s is starting on node %s", VERSION, settings.node_name)
+    _share_memory_with_children()
+    Supervisor(children, locks).run()
+
+
+def _redis_child(settings: Settings) -> Child:
+    program, log_file = node_redis.require_program(), settings.state_dir / "redis.log"
+    return Child(
+        "redis", lambda _: node_redis.become_redis(settings, program, log_file), beats=False
+    )
+
+
+def _share_memory_with_children() -> None:
+    # The collector writes to every object that it visits, which would copy their pages.
+    gc.collect()
+    gc.freeze()
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)  # glibc would give each thread a heap of its own

@@ -1,0 +1,87 @@
+"""Check the settings for some services, and run one of them in this process."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType, ModuleType
+from typing import NoReturn
+
+from common.config.limits import require_socket_path, require_writable_folder
+from common.config.settings import Settings
+from common.errors import UserError
+from common.hardware.detect import prepare_hardware
+from common.process.lifetime import exit_when_a_thread_fails
+from common.process.locks import become_only
+from common.process.logs import configure_logging
+from common.process.pulse import Pulse
+from common.process.service import FreshProcessNeeded, Service
+from common.statefile import refuse_newer_files
+from common.store.connection import Server, StoreUnavailable
+from common.store.node import NodeStore
+
+log = logging.getLogger(__name__)
+
+EXIT_FRESH = 75
+EXIT_REFUSED = 78
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"services.{name}.service")
+
+
+def prepare(settings: Settings, roles: Sequence[str], services: Sequence[str]) -> list[int]:
+    """Import the services, refuse bad input before anything starts, and take the roles' locks."""
+    if settings.redis_url is None:
+        require_socket_path(settings.redis_socket, "--state-dir")
+    server = Server(settings.node_redis_url, "--redis-url (REDIS_URL)", timeout=0.1)
+    require_writable_folder(settings.state_dir, "--state-dir")
+    refuse_newer_files(settings.state_dir)
+    locks = [become_only(role, settings.state_dir) for role in roles]
+    for name in services:
+        _module(name).check(settings)
+    try:
+        NodeStore(server, settings.node_name).read()
+    except StoreUnavailable as error:
+        log.debug("the schema is checked once Redis answers: %s", error)
+    finally:
+        server.close()
+    prepare_hardware(settings)
+    return locks
+
+
+def run_service(name: str, settings: Settings, pulse: Pulse) -> int:
+    """Run until SIGTERM, and return the exit status."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    try:
+        signal.signal(signal.SIGTERM, stop)
+        configure_logging(settings, name)
+        exit_when_a_thread_fails()
+        _module(name).run(Service(name, settings, pulse))
+    except KeyboardInterrupt:
+        return 0
+    except FreshProcessNeeded as need:
+        log.info("%s; starting a fresh %s", need, name)
+        return EXIT_FRESH
+    except UserError as error:
+        pulse.refusal = str(error)
+        return EXIT_REFUSED
+    raise AssertionError(f"the loop of {name} ended")
+
+
+def run_alone(name: str, settings: Settings) -> NoReturn:
+    configure_logging(settings, name)
+    prepare(settings, [name], [name])
+    pulse = Pulse()
+    status = run_service(name, settings, pulse)
+    if status == EXIT_FRESH:
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    if status == EXIT_REFUSED:
+        print(f"microgpu: {pulse.refusal}", file=sys.stderr, flush=True)
+    os._exit(2 if status else 0)  # a thread that hangs in the driver must not hold the exit up

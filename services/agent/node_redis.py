@@ -1,0 +1,145 @@
+"""Run the node's Redis: a unix socket only, and an append-only file in the state folder."""
+
+import logging
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import quote
+
+from common.config.limits import require_socket_path, require_writable_folder
+from common.config.settings import Settings
+from common.errors import UserError
+from common.model.event import Event
+from common.model.record import utc_now
+from common.process.lifetime import die_with
+from common.process.locks import become_only
+from common.process.logs import configure_logging
+from common.statefile import set_aside
+from common.store import keys
+from common.store.connection import Server
+from common.store.node import NodeStore
+from common.store.program import find_redis_server
+
+log = logging.getLogger(__name__)
+
+LOAD_SECONDS = 60.0
+_BAD_DATA = re.compile(r"AOF|RDB|append.only|manifest", re.IGNORECASE)
+_BAD_DISK = re.compile(r"No space left|Permission denied|Read-only file system")
+
+
+def require_program() -> Path:
+    if program := find_redis_server():
+        return program
+    raise UserError(
+        "redis-server is not on PATH; install it, run `microgpu redis fetch`, or give --redis-url"
+    )
+
+
+def is_listening(path: Path) -> bool:
+    """True for a frozen server too, beside which a second must not start."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except (FileNotFoundError, ConnectionRefusedError):
+            return False
+        except OSError as error:
+            log.debug("%s is taken: %s", path, error)
+    return True
+
+
+def serve_alone(settings: Settings) -> NoReturn:
+    configure_logging(settings, "redis")
+    require_socket_path(settings.redis_socket, "--state-dir")
+    require_writable_folder(settings.state_dir, "--state-dir")
+    os.set_inheritable(become_only("redis", settings.state_dir), True)
+    if is_listening(settings.redis_socket):
+        raise UserError(f"a Redis is listening on {settings.redis_socket} already; stop it first")
+    become_redis(settings, require_program(), None)
+
+
+def become_redis(settings: Settings, program: Path, log_file: Path | None) -> NoReturn:
+    """Replace this process with redis-server, after setting aside data that it cannot load."""
+    data = settings.state_dir / "redis"
+    if data.exists():
+        with _trial(program, data) as outcome:
+            cause = outcome if isinstance(outcome, str) else None
+        if cause:
+            _start_afresh(settings, program, data, cause)
+    data.mkdir(mode=0o700, exist_ok=True)
+    if log_file:
+        output = os.open(log_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+    os.execv(program, _command(program, data, settings.redis_socket))
+
+
+def _command(program: Path, data: Path, unix_socket: Path) -> list[str]:
+    options = {
+        "port": "0",
+        "unixsocket": str(unix_socket),
+        "unixsocketperm": "600",
+        "dir": str(data),
+        "appendonly": "yes",
+        "auto-aof-rewrite-min-size": "8mb",
+        "save": "",
+        "maxmemory": "64mb",
+        "hz": "2",
+        "loglevel": "warning",
+    }
+    return [
+        str(program),
+        *(word for name, value in options.items() for word in (f"--{name}", value)),
+    ]
+
+
+@contextmanager
+def _trial(program: Path, data: Path) -> Iterator[Server | str | None]:
+    """Load the data in a private server. It yields the server, or what is wrong with the data.
+
+    Only a real load tells: redis-check-aof also objects to a cut-off tail, which Redis mends.
+    """
+    unix_socket, parent = data.parent / "trial.sock", os.getpid()
+    server = Server(f"unix://{quote(str(unix_socket))}", "--state-dir")
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            _command(program, data, unix_socket),
+            stdout=output,
+            stderr=output,
+            preexec_fn=lambda: die_with(parent),
+        )
+        try:
+            deadline = time.monotonic() + LOAD_SECONDS
+            while process.poll() is None and not server.answers() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            output.seek(0)
+            lines = output.read().decode(errors="replace").splitlines()
+            if process.poll() is None:
+                yield server
+            elif any(map(_BAD_DISK.search, lines)):
+                yield None  # the real start fails in the same way, and says so
+            else:
+                complaints = (line.rpartition(" # ")[2] for line in lines if _BAD_DATA.search(line))
+                yield next(complaints, None)
+        finally:
+            server.close()
+            process.kill()  # each write has reached the file before its reply
+            process.wait()
+            unix_socket.unlink(missing_ok=True)
+
+
+def _start_afresh(settings: Settings, program: Path, data: Path, cause: str) -> None:
+    message = f"Redis could not load {data} ({cause[:200]}); kept as {set_aside(data).name}"
+    log.warning("%s", message)
+    data.mkdir(mode=0o700)
+    with _trial(program, data) as server:
+        if isinstance(server, Server):
+            event = Event(utc_now(), "agent", "warning", "StateFileDamaged", message)
+            NodeStore(server, settings.node_name).append(keys.EVENTS, [event])

@@ -1,0 +1,146 @@
+"""Fork children and keep them running. It has no threads and no connections, so forks are safe."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from common.errors import UserError
+from common.process.lifetime import die_with, set_process_name
+from common.process.pulse import SILENCE_SECONDS, Pulse
+from services.agent.launch import EXIT_FRESH, EXIT_REFUSED
+
+log = logging.getLogger(__name__)
+
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+LOOK_SECONDS = 1.0
+STOP_SECONDS = 3.0
+STEADY_SECONDS = 10.0  # a child that ran this long starts its back-off afresh
+LONGEST_PAUSE_SECONDS = 5.0
+
+
+def pause_after(failures: int) -> float:
+    """No pause after a first failure: a plugin that is late for a new kubelet costs pods."""
+    return 0 if failures <= 1 else min(0.05 * 2.0 ** min(failures - 2, 10), LONGEST_PAUSE_SECONDS)
+
+
+@dataclass
+class Child:
+    name: str
+    main: Callable[[Pulse], int]
+    beats: bool = True
+    pid: int | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    started: float = 0.0
+    due: float = 0.0
+    failures: int = 0
+
+
+class Supervisor:
+    def __init__(self, children: Sequence[Child], private_descriptors: Sequence[int]) -> None:
+        self._children = children
+        self._private_descriptors = private_descriptors
+
+    def run(self) -> None:
+        """Until a stop signal, or a child's refusal, which is raised."""
+        signals = STOP_SIGNALS | {signal.SIGCHLD}
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        try:
+            while True:
+                self._reap()
+                self._tend()
+                now = time.monotonic()
+                waits = [child.due - now for child in self._children if child.pid is None]
+                received = signal.sigtimedwait(signals, max(0, min([LOOK_SECONDS, *waits])))
+                if received and received.si_signo in STOP_SIGNALS:
+                    log.info("stopping on %s", signal.Signals(received.si_signo).name)
+                    return
+                if time.monotonic() - now > SILENCE_SECONDS / 2:
+                    # The whole machine or cgroup was frozen, which is no fault of a child's.
+                    for child in self._children:
+                        child.pulse.beat()
+        finally:
+            self._stop([child for child in self._children if child.beats])
+            self._stop(self._children)  # Redis last
+
+    def _tend(self) -> None:
+        for child in self._children:
+            if child.pid and child.beats and child.pulse.child_is_silent:
+                # Not waited for: a process stuck in the driver may never end.
+                os.kill(child.pid, signal.SIGKILL)
+                self._failed(child, f"was silent for {SILENCE_SECONDS:g} s")
+            if child.pid is None and time.monotonic() >= child.due:
+                self._start(child)
+            child.pulse.supervisor_beat()
+
+    def _start(self, child: Child) -> None:
+        parent = os.getpid()
+        child.started = time.monotonic()
+        child.pulse.beat()
+        try:
+            child.pid = os.fork()
+        except OSError as error:
+            self._failed(child, f"could not be started ({error.strerror})")
+        if child.pid == 0:
+            self._become(child, parent)
+
+    def _become(self, child: Child, parent: int) -> NoReturn:
+        status = 1
+        try:
+            die_with(parent)
+            set_process_name(f"mgpu-{child.name}")
+            for descriptor in self._private_descriptors:
+                os.close(descriptor)
+            for number in (signal.SIGINT, signal.SIGHUP):  # the terminal's; we pass on SIGTERM
+                signal.signal(number, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            status = child.main(child.pulse)
+        except BaseException:
+            log.exception("%s failed", child.name)
+        finally:
+            os._exit(status)
+
+    def _reap(self) -> None:
+        for child, status in self._ended():
+            if status == EXIT_REFUSED:
+                raise UserError(child.pulse.refusal)
+            if status == EXIT_FRESH:
+                child.pulse, child.due = Pulse(child.pulse.restarts), child.started + 0.1
+            elif status < 0:
+                self._failed(child, f"was killed by signal {-status} ({signal.strsignal(-status)})")
+            else:
+                self._failed(child, f"exited with status {status}")
+
+    def _ended(self) -> list[tuple[Child, int]]:
+        ended: list[tuple[Child, int]] = []
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                pid = 0
+            if pid == 0:
+                return ended
+            for child in self._children:
+                if child.pid == pid:
+                    child.pid = None
+                    ended.append((child, os.waitstatus_to_exitcode(status)))
+
+    def _failed(self, child: Child, how: str) -> None:
+        now = time.monotonic()
+        child.failures = 1 if now - child.started > STEADY_SECONDS else child.failures + 1
+        pause = pause_after(child.failures)
+        log.warning("%s %s; starting it again in %g s", child.name, how, pause)
+        child.pid, child.due, child.pulse = None, now + pause, Pulse(child.pulse.restarts + 1, how)
+
+    def _stop(self, children: Sequence[Child]) -> None:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for child in children:
+                if child.pid:
+                    os.kill(child.pid, number)
+            deadline = time.monotonic() + STOP_SECONDS
+            while any(child.pid for child in children) and time.monotonic() < deadline:
+                signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+                self._ended()

@@ -1,0 +1,73 @@
+"""The command's entry point, and how its errors look."""
+
+import os
+import sys
+
+import click
+
+from common import VERSION
+from common.errors import UserError
+from common.text import printable
+from services.cli import run_commands, sim_commands, view_commands
+from services.cli.output import Failure
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(VERSION, message="%(prog)s %(version)s")
+def microgpu() -> None:
+    """Give GPUs to Kubernetes pods, and keep the record in Redis.
+
+    \b
+    Try it without a GPU:  microgpu demo
+    Run it on a node:      microgpu agent
+    See how it is:         microgpu status
+    """
+
+
+@microgpu.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a script for shell completion.
+
+    Add this to your shell's profile: eval "$(microgpu completion bash)"
+    """
+    from click.shell_completion import get_completion_class
+
+    writer = get_completion_class(shell)
+    assert writer
+    click.echo(writer(microgpu, {}, "microgpu", "_MICROGPU_COMPLETE").source())
+
+
+for module in (run_commands, view_commands, sim_commands):
+    for command in module.COMMANDS:
+        microgpu.add_command(command)
+
+
+def main() -> None:
+    """Exit with 0 if all went well, 1 if the work failed, and 2 if the input was wrong."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log knows neither of our formats
+    try:
+        status = microgpu.main(prog_name="microgpu", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        status = 0
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "microgpu"
+        status = _fail(f"{' '.join(error.format_message().split())} See `{command} --help`.", 2)
+    except UserError as error:
+        status = _fail(str(error), 2)
+    except Failure as error:
+        status = _fail(str(error), 1)
+    except click.Abort:
+        status = 130
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        status = _fail(
+            f"{where}{error.strerror or error}; check the path, its owner and the disk", 2
+        )
+    sys.exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    click.echo(f"microgpu: {printable(message)}", err=True)
+    return status

@@ -1,0 +1,94 @@
+"""What the read commands show, as the objects that `-o json` prints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import asdict
+
+from common.model.allocation import Allocation
+from common.model.event import Event
+from common.model.status import NodeStatus
+from common.store import keys
+from common.store.fleet import Presence
+from common.store.node import View
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Filters:
+    node: tuple[str, ...] = ()
+    namespace: str | None = None
+    pod: str | None = None
+    resource: str | None = None
+
+    def admit(self, record: Allocation | Event) -> bool:
+        wanted = {"namespace": self.namespace, "pod": self.pod, "resource": self.resource}
+        return all(value in (None, getattr(record, name)) for name, value in wanted.items())
+
+
+def _status_of(view: View) -> NodeStatus:
+    return view[keys.STATUS] or NodeStatus(False, ("the node has published no status",))
+
+
+def status_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
+    status, devices = _status_of(view), view[keys.DEVICES]
+    allocations = view[keys.ALLOCATIONS].values()
+    resources = {
+        name: {
+            **asdict(count),
+            "allocated": len({u for a in allocations if a.resource == name for u in a.units}),
+        }
+        for name, count in status.resources.items()
+        if filters.resource in (None, name)
+    }
+    withheld = [
+        {"device": id, "label": devices[id].label if id in devices else id, "reason": reason}
+        for id, reason in status.withheld.items()
+    ]
+    if resources or not filters.resource:
+        yield {
+            "node": presence.node,
+            "stale": presence.stale,
+            "silent_seconds": presence.silent_seconds,
+            **asdict(status),
+            "ready": status.ready and not presence.stale,
+            "resources": resources,
+            "withheld": sorted(withheld, key=lambda entry: entry["label"]),
+        }
+
+
+def device_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
+    status, health = _status_of(view), view[keys.HEALTH]
+    allocations = view[keys.ALLOCATIONS].values()
+    for device in sorted(view[keys.DEVICES].values(), key=lambda device: device.position):
+        users = [a for a in allocations if a.device == device.id]
+        resource = status.pools.get(device.id)
+        if filters.resource not in (None, resource):
+            continue
+        if (filters.namespace or filters.pod) and not any(map(filters.admit, users)):
+            continue
+        yield {
+            "node": presence.node,
+            "stale": presence.stale,
+            "label": device.label,
+            **asdict(device),
+            "health": None if presence.stale else health.get(device.id),
+            "resource": resource,
+            "withheld": status.withheld.get(device.id),
+            "pods": sorted({f"{a.namespace}/{a.pod}" for a in users}),
+        }
+
+
+def allocation_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
+    devices = view[keys.DEVICES]
+    for _, allocation in sorted(view[keys.ALLOCATIONS].items()):
+        if filters.admit(allocation):
+            device = devices.get(allocation.device)
+            yield {
+                "node": presence.node,
+                "stale": presence.stale,
+                "label": device.label if device else None,
+                **asdict(allocation),
+            }

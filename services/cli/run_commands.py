@@ -1,0 +1,77 @@
+"""Commands that start processes."""
+
+import click
+
+from common.config.settings import Settings
+from services.cli.options import output_option, with_settings
+from services.cli.output import say
+
+_SERVICES = {
+    "plugin": "Run only the device plugin.",
+    "prober": "Run only discovery and health checks.",
+    "reclaimer": "Run only the keeper of the ledger.",
+    "mig": "Run only the worker.",
+    "reporter": "Run only /health, /ready and /metrics.",
+}
+
+
+@click.command()
+@with_settings()
+def agent(settings: Settings) -> None:
+    """Run all node services, and restart any that fails.
+
+    Without --redis-url it also runs the node's Redis, unless one is listening in the state folder.
+    """
+    from services.agent.agent import run_agent
+
+    run_agent(settings)
+
+
+def _service_command(name: str) -> click.Command:
+    @click.command(name, help=_SERVICES[name])
+    @with_settings()
+    def alone(settings: Settings) -> None:
+        from services.agent.launch import run_alone
+
+        run_alone(name, settings)
+
+    return alone
+
+
+@click.command()
+@output_option
+def demo(output: str) -> None:
+    """Watch the real agent work on simulated GPUs.
+
+    It needs no root, no GPU and no cluster, and leaves nothing running.
+    """
+    from services.cli.demo import run_demo
+
+    run_demo(lambda message: say(output, message))
+
+
+@click.group()
+def redis() -> None:
+    """Get or run the node's Redis."""
+
+
+@redis.command()
+@output_option
+def fetch(output: str) -> None:
+    """Fetch redis-server into a cache folder, if none is on PATH."""
+    from common.store.program import fetch_redis_server
+
+    path = str(fetch_redis_server())
+    say(output, f"redis-server is {path}", path=path)
+
+
+@redis.command()
+@with_settings("node_name", "state_dir", "log_format")
+def serve(settings: Settings) -> None:
+    """Run the node's Redis alone, as a sidecar does."""
+    from services.agent.node_redis import serve_alone
+
+    serve_alone(settings)
+
+
+COMMANDS = [agent, demo, redis, *map(_service_command, _SERVICES)]

@@ -1,0 +1,150 @@
+"""Commands that drive the simulated machine."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from common.config.settings import Settings
+from common.errors import UserError
+from services.cli.options import Command, output_option, with_settings
+from services.cli.output import as_json, say, table
+
+if TYPE_CHECKING:
+    from common.hardware.simulator.state import State
+
+_index = click.argument("index", type=int)
+
+
+@click.group()
+def sim() -> None:
+    """Drive the GPUs of an agent that runs with --simulate."""
+
+
+def _sim_command(function: Command) -> click.Command:
+    return sim.command()(with_settings("state_dir")(output_option(function)))
+
+
+@contextmanager
+def _machine(settings: Settings) -> Iterator["State"]:
+    from common.hardware.simulator.machine import Machine
+
+    with Machine(settings.state_dir).change() as state:
+        yield state
+
+
+@_sim_command
+def show(settings: Settings, output: str) -> None:
+    """Show the hardware itself, whatever the agent makes of it."""
+    from common.hardware.simulator.machine import Machine
+
+    state = Machine(settings.state_dir).state()
+    rows = [
+        {
+            "index": index,
+            "model": gpu.model_name,
+            "uuid": gpu.uuid,
+            "minor": gpu.minor,
+            "mig": [gpu.profile_of(i).name for i in gpu.instances] if gpu.mig_mode else None,
+            "condition": gpu.condition,
+        }
+        for index, gpu in enumerate(state.gpus)
+    ]
+    if output == "json":
+        click.echo(as_json({"driver_version": state.driver_version, "gpus": rows}))
+    else:
+        click.echo(f"Driver: {state.driver_version or 'not loaded'}")
+        click.echo(table([name.upper() for name in rows[0]], (list(row.values()) for row in rows)))
+
+
+@_sim_command
+@_index
+@click.option("--xid", type=click.IntRange(1, 999), help="Raise this XID; 48 is fatal, 13 is not.")
+@click.option("--lost", is_flag=True, help="Answer every call with GPU_IS_LOST, and raise no XID.")
+@click.option("--hang", is_flag=True, help="Let every call on this GPU hang.")
+def fault(
+    settings: Settings, output: str, index: int, xid: int | None, lost: bool, hang: bool
+) -> None:
+    """Make a GPU fail."""
+    from common.hardware.simulator import actions
+
+    if not (xid or lost or hang):
+        raise UserError("no fault is named; give --xid N, --lost or --hang")
+    with _machine(settings) as state:
+        gpu = actions.gpu_at(state, index)
+        gpu.lost, gpu.hangs = gpu.lost or lost, gpu.hangs or hang
+        if xid:
+            actions.raise_xid(state, index, xid)
+    say(output, f"GPU {index}{f' raised XID {xid}, and' if xid else ''} is {gpu.condition}")
+
+
+@_sim_command
+@_index
+def heal(settings: Settings, output: str, index: int) -> None:
+    """End a GPU's faults, as a reset would."""
+    from common.hardware.simulator import actions
+
+    with _machine(settings) as state:
+        actions.heal(state, index)
+    say(output, f"GPU {index} is sound")
+
+
+@_sim_command
+@_index
+@click.argument("profiles", nargs=-1)
+def mig(settings: Settings, output: str, index: int, profiles: tuple[str, ...]) -> None:
+    """Cut a GPU by hand, as nvidia-smi would. No profile turns MIG off.
+
+    Example: microgpu sim mig 0 3g.20gb 2g.10gb 1g.5gb
+    """
+    from common.hardware.simulator import actions
+
+    with _machine(settings) as state:
+        actions.partition(state, index, profiles)
+    say(output, f"GPU {index} is {', '.join(profiles) or 'whole'}")
+
+
+@_sim_command
+def reboot(settings: Settings, output: str) -> None:
+    """Reboot the machine, which ends faults and MIG instances."""
+    from common.hardware.simulator import actions
+
+    with _machine(settings) as state:
+        actions.reboot(state)
+    say(output, "the machine has rebooted")
+
+
+@_sim_command
+@click.option("--version", help="Change to this driver version.")
+@click.option(
+    "--library-only", is_flag=True, help="Leave the old kernel module loaded: a mismatch."
+)
+def reload_driver(settings: Settings, output: str, version: str | None, library_only: bool) -> None:
+    """Load the driver anew, or after `unload-driver`."""
+    from common.hardware.simulator import actions
+
+    if (version or library_only) and not re.fullmatch(
+        r"[0-9]{1,4}(\.[0-9]{1,4}){1,2}", version or ""
+    ):
+        raise UserError("--version is missing or wrong; give one like 590.44.01")
+    with _machine(settings) as state:
+        if library_only:
+            state.library_version = version
+        else:
+            actions.reload_driver(state, version)
+    say(output, f"library {state.library_version}, kernel module {state.driver_version}")
+
+
+@_sim_command
+def unload_driver(settings: Settings, output: str) -> None:
+    """Remove the driver's module and files."""
+    from common.hardware.simulator import actions
+
+    with _machine(settings) as state:
+        actions.unload_driver(state)
+    say(output, "the driver is gone")
+
+
+COMMANDS = [sim]

@@ -1,0 +1,79 @@
+"""The rows of the read commands, as people read them."""
+
+from collections.abc import Iterator
+
+from common.text import printable
+from services.cli.output import age, duration, table
+from services.cli.rows import Row
+
+
+def status_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        state = "stale" if row["stale"] else "ready" if row["ready"] else "not ready"
+        for name, count in row["resources"].items() or [(None, {})]:
+            counts = [count.get(what) for what in ("units", "healthy", "allocated")]
+            lines.append([row["node"], state, name, *counts, row["driver_version"]])
+    headers = ("NODE", "STATE", "RESOURCE", "UNITS", "HEALTHY", "ALLOCATED", "DRIVER")
+    notes = [printable(f"{row['node']}: {note}") for row in rows for note in _notes(row)]
+    return "\n".join([table(headers, lines), *([""] if notes else []), *notes])
+
+
+def _notes(row: Row) -> Iterator[str]:
+    if row["stale"]:
+        yield f"silent for {duration(row['silent_seconds'])}; this is its last report"
+    yield from row["problems"]
+    yield from (f"warning: {warning}" for warning in row["warnings"])
+    yield from (f"GPU {entry['label']} is withheld: {entry['reason']}" for entry in row["withheld"])
+
+
+def devices_table(rows: list[Row]) -> str:
+    headers = ("NODE", "GPU", "MODEL", "MEMORY", "HEALTH", "RESOURCE", "PODS", "ID", "NOTE")
+    lines = (
+        [
+            row["node"],
+            row["label"],
+            f"MIG {row['profile']}" if row["profile"] else row["model"],
+            f"{row['memory_mib']} MiB",
+            "stale" if row["stale"] else row["health"].state if row["health"] else "unknown",
+            row["resource"],
+            ",".join(row["pods"]),
+            row["id"],
+            _device_note(row),
+        ]
+        for row in rows
+    )
+    return table(headers, lines)
+
+
+def _device_note(row: Row) -> str | None:
+    health = row["health"]
+    if health and not health.serves:
+        return f"{row['withheld'] or health.reason}; {health.next_action}"
+    return row["withheld"] or ("in MIG mode" if row["partitioned"] else None)
+
+
+def allocations_table(rows: list[Row]) -> str:
+    headers = ("NODE", "NAMESPACE", "POD", "CONTAINER", "RESOURCE", "GPU", "UNITS", "STATE", "AGE")
+    lines = (
+        [
+            row["node"],
+            row["namespace"],
+            row["pod"],
+            row["container"] + (" (init)" if row["init"] else ""),
+            row["resource"],
+            row["label"] or row["device"],
+            len(row["units"]),
+            f"{row['state']} (stale)" if row["stale"] else row["state"],
+            age(row["since"]),
+        ]
+        for row in rows
+    )
+    return table(headers, lines)
+
+
+def event_line(row: Row) -> str:
+    time = f"{row['time']:%Y-%m-%dT%H:%M:%SZ}"
+    return printable(
+        f"{time}  {row['node']}  {row['severity']:7}  {row['kind']:16}  {row['message']}"
+    )

@@ -1,0 +1,97 @@
+"""Read the chosen nodes and print them, once or as they change."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+from msgspec.structs import asdict
+
+from common.config.settings import Settings
+from common.store import keys
+from common.store.connection import StoreUnavailable
+from common.store.fleet import Fleet, Presence
+from common.store.node import View
+from services.cli import rows, tables
+from services.cli.fleet_access import chosen_nodes, open_fleet
+from services.cli.output import as_json
+from services.cli.rows import Filters as Filters
+from services.cli.rows import Row
+
+WATCH_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Listing:
+    keys: tuple[keys.Key[Any], ...]
+    rows: Callable[[Presence, View, Filters], Iterator[Row]]
+    table: Callable[[list[Row]], str]
+    noun: str
+
+
+_ALL = (keys.STATUS, keys.DEVICES, keys.ALLOCATIONS)
+STATUS = Listing(_ALL, rows.status_rows, tables.status_table, "nodes")
+DEVICES = Listing((*_ALL, keys.HEALTH), rows.device_rows, tables.devices_table, "devices")
+ALLOCATIONS = Listing(_ALL, rows.allocation_rows, tables.allocations_table, "allocations")
+
+
+def show(listing: Listing, settings: Settings, filters: Filters, output: str, watch: bool) -> None:
+    shown: list[Row] | None = None
+
+    def once(fleet: Fleet, nodes: list[Presence]) -> None:
+        nonlocal shown
+        views = fleet.read([presence.node for presence in nodes], *listing.keys)
+        found = [row for p in nodes for row in listing.rows(p, views[p.node], filters)]
+        comparable = [{**row, "silent_seconds": None} for row in found]
+        if comparable == shown:
+            return
+        shown = comparable
+        if output == "json":
+            click.echo(as_json(found, 0 if watch else 2))
+        else:
+            click.echo(listing.table(found) if found else f"No {listing.noun}.")
+            click.echo("\n" if watch else "", nl=False)
+        for presence in nodes:
+            if presence.stale and presence.node not in {row["node"] for row in found}:
+                click.echo(f"{presence.node} is stale; what it has now is not known", err=True)
+
+    _repeat(once, settings, filters, watch)
+
+
+def show_events(settings: Settings, filters: Filters, output: str, watch: bool, limit: int) -> None:
+    cursors: dict[str, str] = {}
+    narrowed = filters.namespace or filters.pod or filters.resource
+
+    def once(fleet: Fleet, nodes: list[Presence]) -> None:
+        most = None if cursors else limit
+        depth = most if most and not narrowed else 2 * keys.EVENTS.cap
+        events = fleet.events([presence.node for presence in nodes], cursors, depth)
+        found = [{"node": node, **asdict(event)} for node, event in events if filters.admit(event)]
+        found = found[-most:] if most else found
+        if output == "json" and not watch:
+            click.echo(as_json(found))
+        elif not found and not watch:
+            click.echo("No events.")
+        else:
+            for row in found:
+                click.echo(as_json(row, 0) if output == "json" else tables.event_line(row))
+
+    _repeat(once, settings, filters, watch)
+
+
+def _repeat(
+    once: Callable[[Fleet, list[Presence]], None], settings: Settings, filters: Filters, watch: bool
+) -> None:
+    with open_fleet(settings) as fleet:
+        once(fleet, chosen_nodes(fleet, filters.node))
+        trouble = None
+        while watch:
+            time.sleep(WATCH_SECONDS)
+            try:
+                once(fleet, [p for p in fleet.nodes() if p.node in (filters.node or [p.node])])
+                trouble = None
+            except StoreUnavailable as error:
+                if trouble is None:
+                    click.echo(f"{error}; trying again", err=True)
+                trouble = error

@@ -1,0 +1,1 @@
+"""The worker: resolves the config and decides what is held."""

@@ -1,0 +1,38 @@
+"""Put each device in its pool. Pure."""
+
+from collections.abc import Mapping, Sequence, Set
+
+from common.model.device import Device, Epoch
+from common.model.pools import Applied, Assignment, Pool
+
+
+def resolve(
+    pools: Sequence[Pool],
+    devices: Mapping[str, Device],
+    epoch: Epoch,
+    before: Applied,
+    free_to_move: Set[str],
+) -> tuple[Applied, dict[str, str]]:
+    """The assignments, and the devices that must be held before they can move, with the reason.
+
+    The kubelet counts each resource apart, so it would give a device in use to a second pod under
+    a new name. A device keeps its old resource until it is in `free_to_move`.
+    """
+    assignments, left_out, moving = {}, {}, {}
+    parents = {device.parent for device in devices.values()}
+    for device in sorted(devices.values(), key=lambda device: device.position):
+        if device.partitioned:
+            if device.id not in parents:
+                left_out[device.id] = "it is in MIG mode, and has no instance"
+            continue
+        resource = next((pool.resource for pool in pools if pool.picks(device)), None)
+        old = before.assignments.get(device.id)
+        may_be_in_use = old and old.epoch.boot == epoch.boot and device.id not in free_to_move
+        if old and may_be_in_use and old.resource != resource:
+            moving[device.id] = f"the config moves it to {resource or 'no pool'} once it is free"
+            resource = old.resource
+        if resource:
+            assignments[device.id] = Assignment(resource, epoch)
+        else:
+            left_out[device.id] = "no pool in the config picks it"
+    return Applied(assignments, left_out), moving

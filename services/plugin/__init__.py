@@ -1,0 +1,1 @@
+"""Speaks the device plugin API, with one socket for each resource."""

@@ -1,0 +1,35 @@
+"""What the Redis loop and the gRPC threads share. Nothing here waits for Redis."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from common.model.allocation import Claim
+from common.store import keys
+from services.plugin.offer import Offer
+
+
+class Board:
+    def __init__(self, notify: Callable[[], None]) -> None:
+        self.offer: Offer | None = None
+        self.changed = threading.Condition()
+        # While Redis is away the oldest are dropped; the kubelet's own records cover those.
+        self._claims: deque[Claim] = deque(maxlen=keys.CLAIMS.cap)
+        self._notify = notify
+
+    def post(self, offer: Offer) -> None:
+        with self.changed:
+            self.offer = offer
+            self.changed.notify_all()
+
+    def claim(self, claim: Claim) -> None:
+        self._claims.append(claim)
+        if len(self._claims) == 1:
+            self._notify()
+
+    @property
+    def has_claims(self) -> bool:
+        return bool(self._claims)
+
+    def take_claims(self) -> list[Claim]:
+        return [self._claims.popleft() for _ in range(len(self._claims))]

@@ -1,0 +1,123 @@
+"""One resource's socket, kept serving and registered by a thread of its own."""
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+import grpc
+
+from common.kube import rpc
+from common.kube.proto import deviceplugin_pb2 as pb
+from common.process.service import Service
+from services.plugin.board import Board
+from services.plugin.calls import OPTIONS, Calls
+from services.plugin.handover import short_name
+
+log = logging.getLogger(__name__)
+
+REGISTER_SECONDS = 5.0
+STREAM_SECONDS = 3.0  # from Register to the kubelet's ListAndWatch
+FIRST_PAUSE_SECONDS = 0.002  # a new kubelet.sock exists a moment before it listens
+LAST_PAUSE_SECONDS = 2.0
+POLL_SECONDS = 0.2  # while unregistered, in case the folder cannot be watched
+
+
+def socket_path(plugin_dir: Path, resource: str) -> Path:
+    return plugin_dir / f"{short_name(resource)}.sock"
+
+
+class Endpoint:
+    def __init__(self, resource: str, board: Board, service: Service) -> None:
+        self.trouble: str | None = None
+        self._resource = resource
+        self._service = service
+        self._socket = socket_path(service.settings.plugin_dir, resource)
+        self._kubelet_socket = service.settings.plugin_dir / rpc.KUBELET_SOCKET
+        self._calls = Calls(resource, board, service.settings, self._stream_changed)
+        self._server: grpc.Server | None = None
+        self._bound: str | None = None
+        self._kubelet: str | None = None
+        self._pause = FIRST_PAUSE_SECONDS
+        self._tried_at = self._not_before = 0.0
+        self._due = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    @property
+    def registered(self) -> bool:
+        return bool(self._calls.open_streams)
+
+    def nudge(self) -> None:
+        self._due.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.nudge()
+        self._thread.join(1)
+
+    def _stream_changed(self) -> None:
+        self._not_before = self._tried_at + self._pause
+        self.nudge()
+        self._service.wake()
+
+    def _run(self) -> None:
+        while not self._stopping:
+            self._due.wait(self._tend())
+            self._due.clear()
+        self._stop_server()
+
+    def _tend(self) -> float:
+        """Do what is due, and return the seconds until the next look."""
+        listening = self._bound and rpc.socket_identity(self._socket) == self._bound
+        if not listening and not self._serve():
+            return LAST_PAUSE_SECONDS
+        if self.registered:
+            return LAST_PAUSE_SECONDS
+        now, kubelet = time.monotonic(), rpc.socket_identity(self._kubelet_socket)
+        if kubelet != self._kubelet or now - self._tried_at > 5 * LAST_PAUSE_SECONDS:
+            self._kubelet, self._pause, self._not_before = kubelet, FIRST_PAUSE_SECONDS, 0.0
+        if kubelet is None:
+            self.trouble = f"there is no {self._kubelet_socket}; is the kubelet running?"
+        elif now >= self._not_before:
+            self._register()
+        return min(POLL_SECONDS, max(self._not_before - now, 0.001) if kubelet else POLL_SECONDS)
+
+    def _serve(self) -> bool:
+        self._stop_server()  # first: a server that stops removes whatever has its socket's name
+        try:
+            self._server = rpc.serve(self._socket, rpc.DEVICE_PLUGIN, self._calls.methods())
+        except RuntimeError:
+            self.trouble = f"cannot listen on {self._socket}; check the folder's permissions"
+            return False
+        self._bound, self._not_before = rpc.socket_identity(self._socket), 0.0
+        return True
+
+    def _stop_server(self) -> None:
+        if self._server:
+            self._server.stop(None).wait(1)
+        self._server = self._bound = None
+        self._calls.open_streams.clear()
+
+    def _register(self) -> None:
+        self._tried_at = time.monotonic()
+        self._pause = min(self._pause * 2, LAST_PAUSE_SECONDS)
+        self._not_before = self._tried_at + STREAM_SECONDS
+        request = pb.RegisterRequest(
+            version=rpc.API_VERSION,
+            endpoint=self._socket.name,
+            resource_name=self._resource,
+            options=OPTIONS,
+        )
+        client = rpc.Client(self._kubelet_socket, rpc.REGISTRATION)
+        try:
+            client.call("Register", request, REGISTER_SECONDS)
+        except grpc.RpcError as error:
+            self.trouble = f"cannot register at {self._kubelet_socket}: {rpc.describe(error)}"
+            self._not_before = self._tried_at + self._pause
+        else:
+            self.trouble = None
+            log.info("registered %s with the kubelet", self._resource)
+        finally:
+            client.close()

@@ -1,0 +1,53 @@
+"""Build Allocate's answer for one container."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from common.config.settings import Settings
+from common.model.device import Device, Inventory, cdi_kind
+
+
+def short_name(resource: str) -> str:
+    """A resource's name for sockets and annotation keys, which have tight limits on length."""
+    return f"microgpu-{hashlib.sha256(resource.encode()).hexdigest()[:8]}"
+
+
+class Handover:
+    def __init__(self, settings: Settings, resource: str) -> None:
+        self._strategies = frozenset(settings.list_strategies)
+        self._by_index = settings.device_id_strategy == "index"
+        self._cdi_prefix = settings.cdi_prefix
+        self._annotation = f"cdi.k8s.io/{short_name(resource)}"
+        self._uses_cdi = not self._strategies.isdisjoint(("cdi-cri", "cdi-annotations"))
+        only_cdi = self._strategies.isdisjoint(("envvar", "volume-mounts"))
+        self._passes_nodes = settings.pass_device_specs and not only_cdi  # specs have the nodes
+
+    def fill(self, response: Any, devices: Sequence[Device], inventory: Inventory) -> None:
+        runtime = inventory.runtime
+        names = [device.label if self._by_index else device.id for device in devices]
+        if "volume-mounts" in self._strategies:
+            response.envs[runtime.visible_variable] = runtime.mount_folder
+            for name in names:
+                path = f"{runtime.mount_folder}/{name}"
+                response.mounts.add(host_path="/dev/null", container_path=path)
+        elif "envvar" in self._strategies:
+            response.envs[runtime.visible_variable] = ",".join(names)
+        if self._uses_cdi:
+            self._fill_cdi(response, devices)
+        if self._passes_nodes:
+            nodes = {node.path: node.host_path for node in runtime.shared_nodes}
+            for device in devices:
+                for node in inventory.nodes.get(device.id, ()):
+                    nodes[node.path] = node.host_path
+            add = response.devices.add
+            for path, host_path in nodes.items():
+                add(container_path=path, host_path=host_path, permissions="rw")
+
+    def _fill_cdi(self, response: Any, devices: Sequence[Device]) -> None:
+        names = [f"{cdi_kind(self._cdi_prefix, d.vendor)}={d.id}" for d in devices]
+        if "cdi-annotations" in self._strategies:
+            response.annotations[self._annotation] = ",".join(names)
+        if "cdi-cri" in self._strategies:
+            for name in names:
+                response.cdi_devices.add(name=name)

@@ -1,0 +1,42 @@
+"""What the plugin takes from the other services, and keeps through a wipe of Redis."""
+
+from common.model.device import Device, Inventory
+from common.model.health import Health
+from common.model.holds import Holds
+from common.model.pools import Applied
+from common.model.record import Record
+from common.store import keys
+from common.store.node import View
+
+INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.APPLIED, keys.HOLDS, keys.LEDGER)
+
+
+class Inputs(Record, frozen=True):
+    """All that an offer depends on. The snapshot holds this, for a start without Redis."""
+
+    inventory: Inventory
+    devices: dict[str, Device]
+    health: dict[str, Health]
+    applied: Applied
+    holds: Holds
+    init_units: tuple[str, ...]
+
+
+def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
+    """Take from Redis what each writer has published. An absent key is a wipe, and no news."""
+    inventory, devices, health = view[keys.INVENTORY], view[keys.DEVICES], view[keys.HEALTH]
+    applied, holds, ledger = view[keys.APPLIED], view[keys.HOLDS], view[keys.LEDGER]
+    if inventory and not inventory.nodes.keys() <= devices.keys() & health.keys():
+        inventory = None  # a key was deleted or a record spoiled, and the prober will mend it
+    if holds and holds.boot != boot:
+        holds = None
+    if old and holds and old.holds.boot == boot and holds.changed < old.holds.changed:
+        holds = None
+    if old and not inventory:
+        inventory, devices, health = old.inventory, old.devices, old.health
+    if old and not (applied and holds):
+        applied, holds = old.applied, old.holds
+    if not (inventory and applied and holds):
+        return None
+    init_units = ledger.init_units if ledger else old.init_units if old else ()
+    return Inputs(inventory, dict(devices), dict(health), applied, holds, init_units)

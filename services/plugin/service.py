@@ -1,0 +1,97 @@
+"""The plugin's loop: the only part of it that touches Redis."""
+
+import os
+import time
+
+from common.config.limits import require_socket_path
+from common.config.settings import Settings
+from common.errors import UserError
+from common.hardware.detect import find_host
+from common.model.advertised import Advertised, ResourceCount
+from common.model.allocation import Claim
+from common.process.service import Service
+from common.statefile import StateFile
+from common.store import keys
+from common.store.node import View
+from services.plugin.board import Board
+from services.plugin.endpoint import socket_path
+from services.plugin.inputs import INPUT_KEYS, Inputs, merge_inputs
+from services.plugin.offer import Offer, build_offer
+from services.plugin.sockets import Sockets
+
+CLAIM_DELAY_SECONDS = 0.02  # lets the reply leave first, and a burst of claims share one write
+
+
+def check(settings: Settings) -> None:
+    folder = settings.plugin_dir
+    require_socket_path(socket_path(folder, "any"), "--kubelet-dir")
+    if os.access(folder, os.F_OK) and not os.access(folder, os.W_OK | os.X_OK):
+        raise UserError(f"cannot write to {folder}; run as root, or check --kubelet-dir")
+
+
+def run(service: Service) -> None:
+    plugin = Plugin(service)
+    try:
+        service.loop(plugin.step, follow=INPUT_KEYS)
+    finally:
+        plugin.sockets.stop()
+
+
+class Plugin:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._host = find_host(service.settings)
+        self._board = Board(service.wake)
+        self._snapshot = StateFile(service.settings.state_dir / "plugin.json", Inputs)
+        self._unwritten: list[Claim] = []
+        self._seen: tuple[View, str] | None = None
+        saved, boot = service.load(self._snapshot), self._host.boot_id()
+        if saved and saved.inventory.epoch.boot == boot:
+            self._board.post(build_offer(saved, boot))
+        self.sockets = Sockets(self._board, service)
+
+    def step(self) -> float | None:
+        if self._board.has_claims:
+            time.sleep(CLAIM_DELAY_SECONDS)
+        try:
+            self._follow_inputs()
+        finally:
+            self.sockets.redis_was_read.set()
+        offer = self._board.offer
+        # Before `advertised`: whoever sees a hold there must find every claim that preceded it.
+        self._unwritten = (self._unwritten + self._board.take_claims())[-keys.CLAIMS.cap :]
+        self._service.store.append(keys.CLAIMS, self._unwritten)
+        self._unwritten = []
+        if offer:
+            self._keep_snapshot(offer.inputs)
+            self._service.store.publish(keys.ADVERTISED.holding(self._advertised(offer)))
+        troubles = {e.trouble for e in self.sockets.endpoints.values() if not e.registered}
+        self._service.problem("kubelet", "; ".join(sorted(filter(None, troubles))) or None)
+        return 0 if self._board.has_claims else None
+
+    def _follow_inputs(self) -> None:
+        view, boot = self._service.store.read(*INPUT_KEYS), self._host.boot_id()
+        if (view, boot) == self._seen:
+            return
+        self._seen = view, boot
+        offer = self._board.offer
+        if inputs := merge_inputs(offer.inputs if offer else None, view, boot):
+            self._board.post(build_offer(inputs, boot))
+            self.sockets.follow_offer()
+
+    def _keep_snapshot(self, inputs: Inputs) -> None:
+        path = self._snapshot.path
+        if not self._service.save(self._snapshot, inputs) and os.access(path.parent, os.W_OK):
+            path.unlink(missing_ok=True)  # the old one may lack a hold or a fault
+
+    def _advertised(self, offer: Offer) -> Advertised:
+        endpoints = self.sockets.endpoints
+        resources = {
+            resource: ResourceCount(
+                units=len(units),
+                healthy=sum(unit.healthy for unit in units),
+                registered=resource in endpoints and endpoints[resource].registered,
+            )
+            for resource, units in offer.units.items()
+        }
+        return Advertised(resources, offer.withdrawn, offer.effective_holds)

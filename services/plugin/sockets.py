@@ -1,0 +1,90 @@
+"""Own the kubelet's plugin folder: lock it, watch it, and keep an endpoint for each resource."""
+
+import logging
+import os
+import threading
+import time
+
+from inotify_simple import INotify, flags
+
+from common.process.locks import try_lock
+from common.process.service import Service
+from services.plugin.board import Board
+from services.plugin.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.1
+CHECK_SECONDS = 2.0
+FIRST_READ_SECONDS = 0.1
+
+
+class Sockets:
+    def __init__(self, board: Board, service: Service) -> None:
+        self.endpoints: dict[str, Endpoint] = {}  # replaced, never changed
+        self.redis_was_read = threading.Event()
+        self._board = board
+        self._service = service
+        self._folder = service.settings.plugin_dir
+        self._owned = False
+        self._guard = threading.Lock()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def follow_offer(self) -> None:
+        """Serve each resource of the offer. One that has gone stays, with an empty list."""
+        with self._guard:
+            offer = self._board.offer
+            for resource in offer.units if offer and self._owned else ():
+                if resource not in self.endpoints:
+                    endpoint = Endpoint(resource, self._board, self._service)
+                    self.endpoints = {**self.endpoints, resource: endpoint}
+
+    def stop(self) -> None:
+        with self._guard:
+            self._owned = False
+            stopped, self.endpoints = self.endpoints, {}
+        for endpoint in stopped.values():
+            endpoint.stop()
+
+    def _run(self) -> None:
+        # Redis may know of a fault that the snapshot does not, but it must not make us late.
+        self.redis_was_read.wait(FIRST_READ_SECONDS)
+        while True:
+            self._service.problem("folder", self._own_folder())
+            time.sleep(RETRY_SECONDS)
+
+    def _own_folder(self) -> str | None:
+        """Serve for as long as the folder exists, or return why that cannot begin."""
+        try:
+            descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            return f"cannot open {self._folder}: {error.strerror}; check --kubelet-dir"
+        try:
+            # Stopping one of two overlapping plugins disconnects both. The lock is on the folder
+            # itself, since older kubelets delete the files in it.
+            if not try_lock(descriptor):
+                return f"another microgpu plugin is serving {self._folder}; waiting for it to end"
+            self._service.problem("folder", None)
+            self._watch(descriptor)
+            return None
+        finally:
+            self.stop()
+            os.close(descriptor)
+
+    def _watch(self, descriptor: int) -> None:
+        changes = None
+        try:
+            changes = INotify()
+            changes.add_watch(self._folder, flags.CREATE | flags.DELETE)
+        except OSError as error:
+            log.warning("cannot watch %s (%s); polling it instead", self._folder, error.strerror)
+        self._owned = True
+        self.follow_offer()
+        while os.fstat(descriptor).st_nlink:  # 0 once the folder is removed
+            if changes is None:
+                time.sleep(CHECK_SECONDS)
+            elif any(event.name.endswith(".sock") for event in changes.read(CHECK_SECONDS * 1000)):
+                for endpoint in self.endpoints.values():
+                    endpoint.nudge()
+        if changes:
+            changes.close()

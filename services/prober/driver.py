@@ -1,0 +1,155 @@
+"""Keep the driver open and every card under watch. No method here waits for the driver."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from common.hardware.backend import Backend, Card, DriverError, StaleLibrary
+from common.model.health import Fault, Trouble
+from services.prober.probe import Probe
+
+DRIVER_SECONDS = 2.0
+CARD_SECONDS = 5.0
+LINKS_SECONDS = 300.0
+KEPT_FAULTS = 100
+
+Links = dict[str, dict[str, int]]
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What the driver has said so far."""
+
+    version: str | None
+    trouble: Trouble | None  # of the driver as a whole
+    cards: dict[int, Card | Trouble | None] | None  # by index; None stands for no answer yet
+    links: Links | None
+    faults: tuple[Fault, ...]
+    recovered: frozenset[str] = frozenset()  # the driver withdrew its call for a reset
+
+
+class DriverWatch:
+    def __init__(self, backend: Backend, timeout: float, notify: Callable[[], None]) -> None:
+        self.version: str | None = None
+        self._backend = backend
+        self._timeout = timeout
+        self._notify = notify
+        self._cards: dict[int, Probe[Card]] = {}
+        self._links: Probe[tuple[frozenset[str], Links]] | None = None
+        # Apart, so that a storm of harmless errors cannot push a fatal one out.
+        self._fatal: dict[str, Fault] = {}
+        self._harmless: deque[Fault] = deque(maxlen=KEPT_FAULTS)
+        self._last_signal: dict[int, tuple[float, bool]] = {}  # when, and whether it was a fault
+        self._recovered: dict[int, tuple[str, float]] = {}
+        self._driver = Probe(self._open_and_count, DRIVER_SECONDS, timeout, self._notify_if_new)
+
+    @property
+    def library_is_stale(self) -> bool:
+        return isinstance(self._driver.result(), StaleLibrary)
+
+    def look(self) -> Sighting:
+        count = self._driver.result()
+        if not isinstance(count, int):
+            return Sighting(None, count.trouble if count else None, None, None, ())
+        for index in range(len(self._cards), count):
+            inspect = functools.partial(self._inspect, index)
+            self._cards[index] = Probe(inspect, CARD_SECONDS, self._timeout, self._card_seen)
+        answers = {index: self._cards[index].result() for index in range(count)}
+        cards = {i: a.trouble if isinstance(a, DriverError) else a for i, a in answers.items()}
+        faults = [self._fatal.pop(device) for device in list(self._fatal)]
+        faults += [self._harmless.popleft() for _ in range(len(self._harmless))]
+        links = None if None in cards.values() else self._current_links()
+        recovered = frozenset(
+            uuid
+            for index, (uuid, signalled) in list(self._recovered.items())
+            if self._last_signal[index][0] == signalled
+        )
+        return Sighting(self.version, None, cards, links, tuple(faults), recovered)
+
+    def look_again(self) -> None:
+        for probe in list(self._cards.values()):
+            probe.nudge()
+
+    def _open_and_count(self) -> int:
+        if self.version is None:
+            self.version = self._backend.open()
+            threading.Thread(target=self._follow_signals, daemon=True).start()
+        return self._backend.count()
+
+    def _inspect(self, index: int) -> Card:
+        # A reset may come so fast that we never see the driver ask for it. The change still shows.
+        signalled, was_fault = self._last_signal.get(index, (0.0, True))
+        card = self._backend.inspect(index)
+        recovery = card.devices[0].id, signalled
+        if (
+            not was_fault
+            and card.recovery == "not needed"
+            and self._recovered.get(index) != recovery
+        ):
+            self._recovered[index] = recovery
+            self._notify()
+        return card
+
+    def _answering(self) -> list[Card]:
+        results = (probe.result() for probe in list(self._cards.values()))
+        return [result for result in results if isinstance(result, Card)]
+
+    def _score_links(self) -> tuple[frozenset[str], Links]:
+        devices = [card.devices[0] for card in self._answering()]
+        return frozenset(device.id for device in devices), self._backend.links(devices)
+
+    def _current_links(self) -> Links | None:
+        if self._links is None:
+            self._links = Probe(self._score_links, LINKS_SECONDS, self._timeout, self._links_seen)
+        scored = self._links.result()
+        if not isinstance(scored, tuple):
+            if scored is not None:
+                self._links.nudge()
+            return None
+        if not scored[0].issuperset(card.devices[0].id for card in self._answering()):
+            self._links.nudge()
+        return scored[1]
+
+    def _follow_signals(self) -> None:
+        while True:
+            try:
+                signal = self._backend.next_signal(CARD_SECONDS)
+            except DriverError:
+                # A lost GPU makes the wait fail at once; its probe tells which one and why.
+                self.look_again()
+                self._notify()
+                time.sleep(1)
+                continue
+            if signal is None:
+                continue
+            index, fault = signal
+            if fault and not fault.fatal:
+                self._harmless.append(fault)  # reported at the next tick
+                continue
+            self._last_signal[index] = time.monotonic(), fault is not None
+            if fault:
+                self._fatal.setdefault(fault.device, fault)
+                self._notify()
+            if index in self._cards:
+                self._cards[index].nudge()
+
+    def _notify_if_new(self, before: object, now: object) -> None:
+        if repr(before) != repr(now):
+            self._notify()
+
+    def _links_seen(self, before: object, now: object) -> None:
+        if not isinstance(now, DriverError):
+            self._notify_if_new(before, now)
+
+    def _card_seen(self, before: Card | DriverError | None, now: Card | DriverError) -> None:
+        # New readings alone can wait for the next tick.
+        if isinstance(before, Card) and isinstance(now, Card):
+            if replace(before, readings={}) != replace(now, readings={}):
+                self._notify()
+        else:
+            self._notify_if_new(before, now)

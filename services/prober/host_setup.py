@@ -1,0 +1,61 @@
+"""Keep the files that a container runtime needs: CDI specs and /dev/char links."""
+
+import itertools
+import time
+from collections.abc import Mapping
+
+from common.hardware.backend import Backend, DriverError
+from common.hardware.cdi import build_spec
+from common.hardware.dev_char import keep_dev_char_links
+from common.hardware.host import Host
+from common.model.device import Device, Inventory, cdi_kind
+from common.process.service import Service
+from common.statefile import write_atomically
+
+CHECK_SECONDS = 10.0  # someone may remove the files, or install the toolkit
+
+
+class HostSetup:
+    def __init__(self, service: Service, backend: Backend, host: Host) -> None:
+        self._service = service
+        self._backend = backend
+        self._host = host
+        self._done_for: tuple[Mapping[str, Device], Inventory] | None = None
+        self._done_at = 0.0
+
+    def keep(self, devices: Mapping[str, Device], inventory: Inventory) -> None:
+        now = time.monotonic()
+        if self._done_for == (devices, inventory) and now - self._done_at < CHECK_SECONDS:
+            return
+        self._done_for, self._done_at = (devices, inventory), now
+        self._link(inventory)
+        if self._service.settings.writes_cdi and devices and inventory.driver_version:
+            self._write_spec(devices, inventory, inventory.driver_version)
+
+    def _link(self, inventory: Inventory) -> None:
+        trouble = None
+        nodes = itertools.chain(inventory.runtime.shared_nodes, *inventory.nodes.values())
+        try:
+            keep_dev_char_links(nodes, self._host)
+        except OSError as error:
+            trouble = (
+                f"cannot link {error.filename2 or error.filename}: {error.strerror}; "
+                "a systemd reload may cut containers off their GPUs; run the agent as root"
+            )
+        self._service.warning("dev-char", trouble)
+
+    def _write_spec(
+        self, devices: Mapping[str, Device], inventory: Inventory, version: str
+    ) -> None:
+        settings, trouble = self._service.settings, None
+        kind = cdi_kind(settings.cdi_prefix, self._backend.vendor)
+        path = settings.cdi_dir / f"{kind.replace('/', '-')}.json"
+        try:
+            files = self._backend.driver_files(version)
+            spec = build_spec(kind, devices, inventory, files, self._host)
+            if not path.exists() or path.read_bytes() != spec:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, spec)
+        except (OSError, DriverError) as error:
+            trouble = f"cannot write the CDI spec {path}: {error}"
+        self._service.problem("cdi", trouble)

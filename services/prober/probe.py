@@ -1,0 +1,59 @@
+"""A driver call that is repeated on a thread of its own, so that a hang stops nothing else."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from common.hardware.backend import DriverError
+
+T = TypeVar("T")
+
+
+class Probe(Generic[T]):
+    def __init__(
+        self,
+        call: Callable[[], T],
+        interval: float,
+        timeout: float,
+        on_result: Callable[[T | DriverError | None, T | DriverError], None],
+    ) -> None:
+        """`on_result` gets the result before, and the new one."""
+        self._call = call
+        self._interval = interval
+        self._timeout = timeout
+        self._on_result = on_result
+        self._result: T | DriverError | None = None
+        self._busy_since: float | None = None
+        self._due = threading.Event()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def nudge(self) -> None:
+        self._due.set()
+
+    def result(self) -> T | DriverError | None:
+        """The latest result; an error if the present call is overdue; None before the first."""
+        if self._overdue():
+            return DriverError(
+                f"a driver call has not returned for over {self._timeout:g} s",
+                "reset the GPU, or reboot the node",
+            )
+        return self._result
+
+    def _overdue(self) -> bool:
+        began = self._busy_since
+        return began is not None and time.monotonic() - began > self._timeout
+
+    def _run(self) -> None:
+        while True:
+            self._due.clear()
+            self._busy_since = time.monotonic()
+            result: T | DriverError
+            try:
+                result = self._call()
+            except DriverError as error:
+                result = error.with_traceback(None)
+            before = self.result()
+            self._result, self._busy_since = result, None
+            self._on_result(before, result)
+            self._due.wait(self._interval)

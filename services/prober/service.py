@@ -1,0 +1,112 @@
+"""The prober's loop."""
+
+import time
+from collections import Counter
+
+from common.config.limits import require_writable_folder
+from common.config.settings import Settings
+from common.hardware.backend import Card
+from common.hardware.detect import find_backend, find_host
+from common.model.device import Epoch, Inventory
+from common.model.record import utc_now
+from common.process.service import FreshProcessNeeded, Service
+from common.statefile import StateFile
+from common.store import keys
+from services.prober.driver import DriverWatch, Sighting
+from services.prober.host_setup import HostSetup
+from services.prober.survey import Survey, carry_over, unidentified, update
+
+# A first list that lacks a GPU could fail its pod, so slow cards get this long to answer.
+FIRST_ANSWERS_SECONDS = 2.0
+STALE_LIBRARY_SECONDS = 3.0
+
+
+def check(settings: Settings) -> None:
+    if settings.writes_cdi:
+        require_writable_folder(settings.cdi_dir, "--cdi-dir")
+
+
+def run(service: Service) -> None:
+    service.loop(Prober(service).step, follow=[keys.INVENTORY])
+
+
+class Prober:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._started = time.monotonic()
+        self._host = find_host(service.settings)
+        self._backend = find_backend(service.settings)
+        self._setup = HostSetup(service, self._backend, self._host)
+        self._file = StateFile(service.settings.state_dir / "prober.json", Survey)
+        self._survey = carry_over(service.load(self._file), self._epoch(), utc_now())
+        self._driver = DriverWatch(self._backend, service.settings.driver_timeout, service.wake)
+
+    def step(self) -> float | None:
+        age = time.monotonic() - self._started
+        if self._epoch() != self._survey.epoch:
+            raise FreshProcessNeeded("the driver was loaded or unloaded")
+        if self._driver.library_is_stale and age > STALE_LIBRARY_SECONDS:
+            raise FreshProcessNeeded("the driver's library does not match its kernel module")
+
+        sighting = self._driver.look()
+        before, self._survey = self._survey, update(self._survey, sighting, utc_now())
+        self._tell(before, sighting)
+        if sighting.links is None and sighting.trouble is None and age < FIRST_ANSWERS_SECONDS:
+            return 0.1
+        try:
+            self._publish(sighting)
+        finally:
+            self._service.save(self._file, self._survey)
+        return None
+
+    def _epoch(self) -> Epoch:
+        return Epoch(self._host.boot_id(), self._backend.driver_load())
+
+    def _publish(self, sighting: Sighting) -> None:
+        survey, devices = self._survey, self._survey.devices()
+        inventory = Inventory(
+            epoch=survey.epoch,
+            default_resource=self._backend.default_resource,
+            runtime=self._backend.runtime(),
+            driver_version=sighting.version,
+            nodes={id: nodes for card in survey.cards.values() for id, nodes in card.nodes.items()},
+            links=survey.links,
+        )
+        self._setup.keep(devices, inventory)  # first, so that no device is offered without its spec
+        cards = (card for card in (sighting.cards or {}).values() if isinstance(card, Card))
+        self._service.store.publish(
+            keys.INVENTORY.holding(inventory),
+            keys.DEVICES.holding(devices),
+            keys.HEALTH.holding(survey.health()),
+            keys.READINGS.holding({id: r for card in cards for id, r in card.readings.items()}),
+        )
+
+    def _tell(self, before: Survey, sighting: Sighting) -> None:
+        service, trouble = self._service, sighting.trouble
+        if trouble or sighting.cards is not None:
+            none_found = "the driver lists no GPU" if sighting.cards == {} else None
+            service.problem("driver", str(trouble) if trouble else none_found)
+        silent = unidentified(self._survey, sighting).items()
+        service.warning("unidentified", "; ".join(f"GPU {i}: {t}" for i, t in silent) or None)
+
+        old_devices, devices = before.devices(), self._survey.devices()
+        for id, device in (old_devices | devices).items():
+            name = f"GPU {device.label} ({device.profile or device.model})"
+            if id not in old_devices:
+                service.event("DeviceFound", f"found {name}", device=id)
+            elif id not in devices:
+                service.event("DeviceGone", f"{name} no longer exists", device=id)
+        for id, card in self._survey.cards.items():
+            old, name = before.cards.get(id), f"GPU {devices[id].label}"
+            if card.health.reason == (old.health.reason if old else ""):
+                continue
+            if card.health.serves:
+                service.event("DeviceHealthy", f"{name} is healthy again", device=id)
+            else:
+                message = f"{name} is withdrawn: {card.health.reason}; {card.health.next_action}"
+                service.event("DeviceUnhealthy", message, "warning", device=id)
+        for fault, count in Counter(f for f in sighting.faults if not f.fatal).items():
+            if fault.device in devices:
+                times = f" {count} times" if count > 1 else ""
+                what = f"GPU {devices[fault.device].label} reported {fault.trouble.reason}{times}"
+                service.event("DeviceError", f"{what}, and stays in service", device=fault.device)

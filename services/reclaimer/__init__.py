@@ -1,0 +1,1 @@
+"""Makes the ledger agree with the kubelet and the API server."""

@@ -1,0 +1,145 @@
+"""The reclaimer's loop."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+from common.config.limits import require_socket_path
+from common.config.settings import Settings
+from common.kube import kubelet_files
+from common.kube.api import find_api_server
+from common.kube.pod_resources import KubeletUnavailable, PodResources
+from common.kube.watch import PodWatch
+from common.model.advertised import Advertised
+from common.model.allocation import Allocation, Claim, LedgerState
+from common.model.device import Device
+from common.model.record import utc_now
+from common.process.service import Service
+from common.store import keys
+from common.store.node import View
+from services.reclaimer.confirm import confirmed, shown_since
+from services.reclaimer.evidence import Sight
+from services.reclaimer.reconcile import Ledger, Scope, reconcile
+
+INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED)
+POLL_SECONDS = 1.0  # the kubelet announces no release
+EAGER_SECONDS = 0.05  # the kubelet allows all its clients together 100 calls a second
+
+
+def check(settings: Settings) -> None:
+    require_socket_path(PodResources(settings.kubelet_dir).socket, "--kubelet-dir")
+    find_api_server(settings)
+
+
+def run(service: Service) -> None:
+    service.loop(Reclaimer(service).step, follow=[*INPUT_KEYS, keys.CLAIMS])
+
+
+class Reclaimer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._kubelet = PodResources(service.settings.kubelet_dir)
+        self._ledger: Ledger | None = None
+        self._scope = Scope()
+        self._devices: Mapping[str, Device] = {}
+        self._cursor: str | None = None
+        self._shown_holds: dict[str, float] = {}
+        self._looked_at = 0.0
+        self._pods: PodWatch | None = None
+        if api := find_api_server(service.settings):
+            self._pods = PodWatch(api, service.settings.node_name, service.wake)
+            self._pods.start()
+
+    def step(self) -> float:
+        time.sleep(max(0, self._looked_at + EAGER_SECONDS - time.monotonic()))
+        store = self._service.store
+        ledger = self._ledger or Ledger(store.read(keys.ALLOCATIONS)[keys.ALLOCATIONS])
+        # The order matters: each source is read after those whose news it must already hold.
+        view = store.read(*INPUT_KEYS)
+        claims, self._cursor = store.entries(keys.CLAIMS, self._cursor)
+        advertised = view[keys.ADVERTISED] or Advertised()
+        self._follow_scope(view, advertised)
+        sight = self._look(claims, advertised)
+
+        self._ledger = reconcile(ledger, sight, self._scope, utc_now())
+        allocations = self._ledger.allocations
+        self._tell(ledger.allocations, allocations)
+        state = LedgerState(
+            busy=tuple(sorted(self._ledger.busy_devices())),
+            init_units=tuple(sorted({u for a in allocations.values() if a.init for u in a.units})),
+            confirmed_holds=confirmed(self._shown_holds, sight.now),
+        )
+        store.publish(keys.ALLOCATIONS.holding(allocations), keys.LEDGER.holding(state))
+
+        fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
+        unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
+        return EAGER_SECONDS if sight.listing and (fresh_claim or unconfirmed) else POLL_SECONDS
+
+    def _follow_scope(self, view: View, advertised: Advertised) -> None:
+        resources = self._scope.resources.union(advertised.resources)
+        serving = self._scope.serving
+        if view[keys.INVENTORY]:  # otherwise Redis was wiped, and what we knew still holds
+            self._devices = view[keys.DEVICES]
+            serving = frozenset(id for id, health in view[keys.HEALTH].items() if health.serves)
+        self._scope = Scope(resources, frozenset(self._devices), serving)
+
+    def _look(self, claims: list[Claim], advertised: Advertised) -> Sight:
+        service, settings = self._service, self._service.settings
+        now = self._looked_at = time.monotonic()
+        api_pods = self._pods.pods if self._pods else {}
+        checkpoint = listing = None
+        shown_before, self._shown_holds = self._shown_holds, {}
+        try:
+            checkpoint = kubelet_files.read_checkpoint(settings.plugin_dir)
+            unreadable = None
+        except kubelet_files.CheckpointUnreadable as error:
+            unreadable = f"{error}; the devices of init containers cannot be seen"
+        try:
+            allocatable = self._kubelet.allocatable_units() if advertised.holds else set()
+            listing = self._kubelet.list()
+            if checkpoint is not None:
+                self._shown_holds = shown_since(shown_before, advertised.holds, allocatable, now)
+            service.warning("kubelet", unreadable)
+        except KubeletUnavailable as error:
+            service.warning("kubelet", f"{error}; nothing is released meanwhile")
+        trouble = self._pods.trouble if self._pods else None
+        service.warning("api", trouble and f"cannot watch pods: {trouble}")
+        return Sight(
+            now=now,
+            node=settings.node_name,
+            claims=tuple(claims),
+            checkpoint=checkpoint,
+            listing=listing,
+            folders=kubelet_files.pod_folders(settings.kubelet_dir),
+            log_names=kubelet_files.names_from_logs(settings.pod_logs_dir),
+            api_pods=api_pods,
+        )
+
+    def _tell(self, old: Mapping[str, Allocation], new: Mapping[str, Allocation]) -> None:
+        for kind, verb, left, right in (
+            ("Released", "released", old, new),
+            ("Allocated", "was given", new, old),
+        ):
+            changes = defaultdict(list)
+            for key, entry in left.items():
+                if key not in right or _is_another_pod(entry, right[key]):
+                    changes[entry.namespace, entry.pod, entry.container, entry.resource].append(
+                        entry
+                    )
+            for (namespace, pod, container, resource), entries in changes.items():
+                names = ", ".join(sorted(self._label(entry.device) for entry in entries))
+                self._service.event(
+                    kind,
+                    f"{namespace}/{pod} ({container}) {verb} GPU {names}",
+                    device=entries[0].device if len(entries) == 1 else None,
+                    namespace=namespace,
+                    pod=pod,
+                    resource=resource,
+                )
+
+    def _label(self, device: str) -> str:
+        return self._devices[device].label if device in self._devices else device
+
+
+def _is_another_pod(a: Allocation, b: Allocation) -> bool:
+    return bool(a.pod_uid and b.pod_uid and a.pod_uid != b.pod_uid)

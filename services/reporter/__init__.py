@@ -1,0 +1,1 @@
+"""Tells the outside how the node is."""

@@ -1,0 +1,78 @@
+"""Prometheus metrics from the reporter's last look. A scrape calls neither Redis nor the driver."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from common.model.status import NodeStatus
+from common.store import keys
+from common.store.node import View
+
+METRIC_KEYS = (keys.HEALTH, keys.READINGS, keys.ALLOCATIONS)
+MIB = 1024 * 1024
+_READINGS = (
+    ("memory_used_bytes", "Memory in use.", "memory_used_mib", MIB),
+    ("utilization_ratio", "Share of time in which a kernel ran.", "utilization_percent", 0.01),
+    ("temperature_celsius", "Core temperature.", "temperature_celsius", 1),
+    ("power_watts", "Power drawn.", "power_watts", 1),
+)
+
+
+def _gauge(name: str, help: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"microgpu_{name}", help, labels=labels)
+
+
+@dataclass(frozen=True)
+class NodeMetrics(Collector):
+    status: NodeStatus
+    view: View | None  # None while Redis is away: what cannot be read is absent
+
+    def collect(self) -> Iterator[Metric]:
+        for name, help, value in (
+            ("ready", "1 if the node's devices are served.", self.status.ready),
+            ("redis_up", "1 if the node's Redis answers.", self.view is not None),
+        ):
+            yield GaugeMetricFamily(f"microgpu_{name}", help, value=int(value))
+        if self.view:
+            yield from self._services()
+            yield from self._units(self.view)
+            yield from self._devices(self.view)
+
+    def _services(self) -> Iterator[Metric]:
+        up = _gauge("service_up", "1 if the service is reporting.", "service")
+        restarts = CounterMetricFamily(
+            "microgpu_service_restarts", "Restarts after a crash or a hang.", labels=["service"]
+        )
+        for name, service in self.status.services.items():
+            up.add_metric([name], service.running)
+            restarts.add_metric([name], service.restarts)
+        yield from (up, restarts)
+
+    def _units(self, view: View) -> Iterator[Metric]:
+        units = _gauge("units", "Units that the kubelet was told of.", "resource", "state")
+        for resource, count in self.status.resources.items():
+            units.add_metric([resource, "healthy"], count.healthy)
+            units.add_metric([resource, "withdrawn"], count.units - count.healthy)
+        labels = ("resource", "device", "namespace", "pod", "container", "state")
+        allocated = _gauge("allocated_units", "Units that a container has.", *labels)
+        for entry in view[keys.ALLOCATIONS].values():
+            allocated.add_metric([getattr(entry, label) for label in labels], len(entry.units))
+        yield from (units, allocated)
+
+    def _devices(self, view: View) -> Iterator[Metric]:
+        devices, health, readings = view[keys.DEVICES], view[keys.HEALTH], view[keys.READINGS]
+        labels = ("device", "index", "model")
+        healthy = _gauge("device_healthy", "1 if the device is healthy.", *labels)
+        memory = _gauge("device_memory_bytes", "All of the device's memory.", *labels)
+        sensors = [_gauge(f"device_{name}", help, *labels) for name, help, _, _ in _READINGS]
+        for id, device in devices.items():
+            names = [id, device.label, device.model]
+            memory.add_metric(names, device.memory_mib * MIB)
+            if id in health:
+                healthy.add_metric(names, health[id].serves)
+            for sensor, (_, _, attribute, scale) in zip(sensors, _READINGS, strict=True):
+                if (value := getattr(readings.get(id), attribute, None)) is not None:
+                    sensor.add_metric(names, value * scale)
+        yield from (healthy, memory, *sensors)

@@ -1,0 +1,55 @@
+"""How the node is, from what each service has published. Pure."""
+
+from collections.abc import Mapping
+
+from common.model.advertised import Advertised
+from common.model.pools import Applied
+from common.model.status import NODE_SERVICES, NodeStatus, ServiceReport, ServiceState
+from common.store import keys
+from common.store.node import View
+
+INPUT_KEYS = (keys.SERVICES, keys.INVENTORY, keys.DEVICES, keys.APPLIED, keys.ADVERTISED)
+SILENCE_SECONDS = 8.0
+
+
+def summarise(view: View, now: float, version: str) -> NodeStatus:
+    reports = view[keys.SERVICES]
+    live = {name: r for name, r in reports.items() if abs(now - r.beat) < SILENCE_SECONDS}
+    inventory, devices = view[keys.INVENTORY], view[keys.DEVICES]
+    applied, advertised = view[keys.APPLIED] or Applied(), view[keys.ADVERTISED] or Advertised()
+
+    problems = [
+        f"the {name} service is not reporting" for name in NODE_SERVICES if name not in live
+    ]
+    problems += [problem for _, report in sorted(live.items()) for problem in report.problems]
+    if not problems:
+        problems += [
+            f"{resource} is not registered with the kubelet"
+            for resource, count in advertised.resources.items()
+            if not count.registered
+        ]
+    if not problems and not advertised.resources and not applied.left_out:
+        problems.append("no device is advertised yet")
+
+    withheld = applied.left_out | advertised.withdrawn
+    for id, device in devices.items():
+        if not (id in applied.assignments or id in withheld or device.partitioned):
+            withheld[id] = "the mig service has not put it in a pool yet"
+    return NodeStatus(
+        ready=not problems,
+        problems=tuple(problems),
+        warnings=tuple(w for _, report in sorted(live.items()) for w in report.warnings),
+        version=version,
+        driver_version=inventory.driver_version if inventory else None,
+        resources=advertised.resources,
+        pools={id: assignment.resource for id, assignment in applied.assignments.items()},
+        withheld=dict(sorted(withheld.items())),
+        services={name: _service_state(name, reports, live) for name in NODE_SERVICES},
+    )
+
+
+def _service_state(
+    name: str, reports: Mapping[str, ServiceReport], live: Mapping[str, ServiceReport]
+) -> ServiceState:
+    restarts = reports[name].restarts if name in reports else 0
+    return ServiceState(name in live, live[name].pid if name in live else None, restarts)

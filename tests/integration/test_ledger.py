@@ -1,0 +1,93 @@
+import json
+
+from tests.support.agent import RESOURCE, SERVICES
+from tests.support.waiting import wait_for, wait_until_equal
+
+
+def test_a_pod_is_named_and_released_without_an_api_server(running):
+    pod = running.admit("a", 1, init_count=2)
+    running.wait_for_true_ledger()
+    unit = pod.containers[1].units[0]
+    entry = running.table("allocations")[f"default/a/main/{unit}"]
+    assert entry.pop("since").endswith("Z")
+    assert entry == {
+        "resource": RESOURCE,
+        "device": unit,
+        "units": [unit],
+        "state": "active",
+        "namespace": "default",
+        "pod": "a",
+        "pod_uid": pod.uid,
+        "container": "main",
+        "init": False,
+    }
+    assert running.redis.get(running.key("schema")) == "1"
+    running.kubelet.finish(pod)
+    running.wait_for_true_ledger()
+    wait_until_equal(lambda: {event["pod"] for event in running.events("Released")}, {"a"})
+
+
+def test_the_ledger_outlives_every_process_and_a_wipe(running):
+    running.admit("plain", 2)
+    running.admit("init-only", 0, init_count=1)
+    running.wait_for_true_ledger()
+    ledger = running.table("allocations")
+    for name in (*SERVICES, "redis"):
+        running.kill(name)
+        running.wait_until_ready()
+        assert running.table("allocations") == ledger
+    running.redis.flushall()
+    wait_until_equal(lambda: running.table("allocations"), ledger)
+    running.stop()
+    for path in running.state_dir.glob("redis/*/*"):
+        path.unlink()
+    running.start().wait_for_true_ledger()
+
+
+def test_an_empty_answer_from_a_restarted_kubelet_frees_nothing(running):
+    running.admit("a")
+    running.wait_for_true_ledger()
+    running.kubelet.stop()
+    wait_for("a warning", lambda: "nothing is released" in str(running.status()))
+    running.kubelet.answers_empty = True
+    running.kubelet.start()
+    wait_until_equal(lambda: running.status()["warnings"], [])
+    assert len(running.ledger()) == 1
+    assert running.events("Released") == []
+
+
+def test_stray_edits_are_mended(running):
+    running.admit("a")
+    running.wait_for_true_ledger()
+    devices = running.table("devices")
+    running.redis.hset(running.key("allocations"), "junk", "{not json")
+    running.redis.set(running.key("devices"), "the wrong type")
+    assert [row["pod"] for row in running.json("allocations")] == ["a"]
+    wait_until_equal(lambda: running.table("devices"), devices)
+    wait_for(
+        "the junk to go", lambda: not running.redis.hexists(running.key("allocations"), "junk")
+    )
+    assert len(running.kubelet.plugins[RESOURCE].lists) == 1, "the kubelet saw no change"
+
+
+def test_a_damaged_snapshot_and_append_only_file_are_kept_aside(running):
+    running.admit("a")
+    running.wait_for_true_ledger()
+    running.stop()
+    damaged = [*running.state_dir.glob("*.json"), *running.state_dir.glob("redis/*/*.aof")]
+    for path in damaged:
+        path.write_text("?garbage\r\n")
+    running.start().wait_for_true_ledger()
+    running.wait_for_healthy(4)
+    kept = {path.name.partition(".corrupt")[0] for path in running.state_dir.glob("*.corrupt-*")}
+    assert kept == {"plugin.json", "prober.json", "worker.json", "redis"}
+    assert next(running.state_dir.glob("redis.corrupt-*/*/*.aof")).read_text() == "?garbage\n"
+    assert len(running.events("StateFileDamaged")) == 4
+
+
+def test_an_append_only_file_that_is_only_cut_short_is_used(running):
+    running.redis.set("kept", json.dumps(1))
+    running.stop()
+    with next(running.state_dir.glob("redis/*/*.aof")).open("ab") as file:
+        file.write(b"*3\r\n$3\r\nSE")
+    assert running.start().redis.get("kept") == "1"

@@ -1,0 +1,121 @@
+import json
+import shutil
+import signal
+
+import grpc
+import pytest
+
+from common.kube.proto import deviceplugin_pb2 as pb
+from tests.support.agent import RESOURCE
+from tests.support.waiting import wait_for, wait_until_equal
+
+
+def test_the_whole_api(running):
+    plugin = running.kubelet.plugins[RESOURCE]
+    gpus = [running.uuid(index) for index in range(4)]
+    assert plugin.options.get_preferred_allocation_available
+    assert not plugin.options.pre_start_required
+    listed = [(d.ID, d.health, d.topology.nodes[0].ID) for d in plugin.lists[-1].devices]
+    assert listed == [(gpu, "Healthy", index // 2) for index, gpu in enumerate(gpus)]
+
+    def prefer(**wish):
+        request = pb.PreferredAllocationRequest(container_requests=[wish])
+        reply = plugin.client.call("GetPreferredAllocation", request, 10)
+        return set(reply.container_responses[0].deviceIDs)
+
+    wish = {"available_deviceIDs": gpus, "allocation_size": 2}
+    assert prefer(**wish, must_include_deviceIDs=[gpus[3]]) == set(gpus[2:])
+    assert prefer(available_deviceIDs=["stranger"], allocation_size=9) == set()
+
+    def allocate(*units):
+        request = pb.AllocateRequest(container_requests=[{"devices_ids": units}])
+        return plugin.client.call("Allocate", request, 10).container_responses[0]
+
+    for _ in range(2):  # an ID that the ledger has taken is not refused
+        reply = allocate(gpus[0])
+        assert dict(reply.envs) == {"NVIDIA_VISIBLE_DEVICES": gpus[0]}
+    assert reply.devices[-1].container_path == "/dev/nvidia2", "by minor number, not by index"
+    wait_until_equal(lambda: running.redis.xlen(running.key("claims")), 2)
+    with pytest.raises(grpc.RpcError, match="not a device of this node"):
+        allocate("GPU-stranger")
+    request = pb.PreStartContainerRequest(devices_ids=gpus)
+    assert plugin.client.call("PreStartContainer", request, 10) == pb.PreStartContainerResponse()
+
+
+def test_it_registers_again_whatever_ended_the_stream(running):
+    def restart_kubelet():
+        running.kubelet.stop()
+        running.kubelet.start()
+
+    def reset_kubelet():
+        running.kubelet.stop()
+        shutil.rmtree(running.folder / "kubelet")
+        running.kubelet.start()
+
+    def close_stream():
+        running.kubelet.plugins.pop(RESOURCE).client.close()
+
+    for upset in (restart_kubelet, close_stream, reset_kubelet, restart_kubelet):
+        upset()
+        running.wait_for_healthy(4)
+
+
+def test_with_redis_frozen_it_starts_from_its_snapshot_and_serves(running):
+    running.cli("sim", "fault", 1, "--xid", 48)
+    snapshot = running.state_dir / "plugin.json"
+    wait_for("the snapshot to have the fault", lambda: "XID 48" in snapshot.read_text())
+    redis_server, old = running.child("redis"), running.kubelet.plugins[RESOURCE]
+    redis_server.send_signal(signal.SIGSTOP)
+    running.kill("plugin")
+    wait_for("a registration", lambda: running.kubelet.plugins[RESOURCE] is not old)
+    running.wait_for_healthy(3)
+    first = running.kubelet.plugins[RESOURCE].lists[0]
+    assert [device.health for device in first.devices].count("Unhealthy") == 1
+    running.admit("a", 2)
+    redis_server.send_signal(signal.SIGCONT)
+    running.wait_for_true_ledger()
+
+
+def test_a_second_plugin_waits_for_the_first_to_end(make_node):
+    first, second = make_node("one").start(), make_node("two")
+    second.launch(KUBELET_DIR=first.env["KUBELET_DIR"])
+    wait_for("the reason", lambda: "another microgpu plugin" in str(second.status()))
+    assert first.healthy() == set(first.table("devices"))
+    first.stop()
+    second.wait_until_ready()
+    wait_until_equal(first.healthy, set(second.table("devices")))
+
+
+def test_cdi_specs_follow_the_driver(node):
+    node.start(CDI_ENABLED="true", CDI_PREFIX="my.site").wait_for_healthy(4)
+    pod, path = node.admit("a"), node.folder / "cdi/my.site-nvidia.json"
+    spec = json.loads(path.read_text())
+    names = {f"{spec['kind']}={device['name']}" for device in spec["devices"]}
+    assert pod.containers[0].reply.cdi_devices[0].name in names
+    prober = node.child("prober")
+    node.cli("sim", "reload-driver", "--version", "590.44.01")
+    wait_for("a new spec", lambda: "libcuda.so.590.44.01" in path.read_text())
+    assert node.child("prober").pid != prober.pid
+    assert node.events("ServiceRestarted") == [], "a fresh prober is no failure"
+
+
+def test_simulate_true_gives_three_gpus_of_a_resource_of_its_own(node):
+    node.start(SIMULATE="true").wait_for_healthy(3, "simulator.com/microgpu")
+
+
+def test_a_new_config_moves_a_gpu_only_after_its_pod_ends(running):
+    pod = running.admit("a")
+    config = running.folder / "config.yaml"
+    config.write_text("version: 1\npools:\n  - resource: nvidia.com/gpu\n")
+    running.stop()
+    running.start(CONFIG_FILE=config).wait_for_healthy(3, "nvidia.com/gpu")
+    assert running.healthy("nvidia.com/gpu").isdisjoint(pod.units)
+    wait_until_equal(lambda: list(running.status()["withheld"]), pod.units)
+    running.kubelet.delete(pod)
+    running.wait_for_healthy(4, "nvidia.com/gpu")
+    running.wait_for_healthy(0)
+
+    config.write_text("version: 1\npool: []\n")
+    running.stop()
+    running.start().wait_for_healthy(4, "nvidia.com/gpu")
+    assert "line 2: unknown key 'pool'" in running.cli("status")

@@ -1,0 +1,73 @@
+import json
+import signal
+
+from services.agent.supervisor import pause_after
+from tests.support.agent import SERVICES, is_running
+from tests.support.waiting import wait_for, wait_until_equal
+
+
+def test_sigterm_stops_everything_and_removes_the_sockets(running):
+    children = running.children()
+    assert len(children) == 6
+    assert running.stop() == 0
+    assert not any(map(is_running, children))
+    assert not list(running.folder.glob("kubelet/device-plugins/microgpu*"))
+    assert not (running.state_dir / "redis.sock").exists()
+
+
+def test_sigkill_leaves_no_orphan_and_a_new_agent_starts(running):
+    children = running.children()
+    running.process.kill()
+    wait_for("the children to end", lambda: not any(map(is_running, children)))
+    running.start().wait_for_healthy(4)
+
+
+def test_a_frozen_child_is_replaced_but_a_frozen_redis_restarts_nothing(running):
+    others = {name: running.child(name).pid for name in (*SERVICES, "redis") if name != "mig"}
+    frozen, redis_server = running.child("mig"), running.child("redis")
+    redis_server.send_signal(signal.SIGSTOP)
+    wait_for("/ready to say why", lambda: "did not answer" in running.get("/ready")[1])
+    assert running.get("/health")[0] == 200
+    frozen.send_signal(signal.SIGSTOP)
+    wait_for("the frozen child to be killed", lambda: not is_running(frozen))
+    redis_server.send_signal(signal.SIGCONT)
+    events = wait_for("an event", lambda: running.events("ServiceRestarted"))
+    assert {event["message"] for event in events} == {"mig was silent for 10 s; restarted"}
+    assert {name: running.child(name).pid for name in others} == others
+
+
+def test_restarts_back_off(running):
+    for _ in range(4):
+        running.kill("reporter")
+    pauses = [
+        line.split()[-2] for line in running.log.read_text().splitlines() if "again in" in line
+    ]
+    assert pauses == ["0", "0.05", "0.1", "0.2"]
+    assert pause_after(10**6) == 5
+    wait_until_equal(lambda: running.status()["services"]["reporter"]["restarts"], 4)
+
+
+def test_json_logs_are_all_json(node):
+    node.start(LOG_FORMAT="json").kill("redis")
+    node.stop()
+    lines = [json.loads(line) for line in node.log.read_text().splitlines()]
+    assert {"agent", "plugin", "prober"} <= {line["service"] for line in lines}
+
+
+def test_each_service_runs_alone_in_any_order(node):
+    processes = [node.spawn(name) for name in reversed(SERVICES)]
+    node.spawn("redis", "serve")
+    node.wait_for_healthy(4)
+    node.admit("a")
+    node.wait_for_true_ledger()
+    node.cli("sim", "reload-driver", "--version", "590.1")
+    wait_until_equal(lambda: node.status().get("driver_version"), "590.1")
+    for process in processes:
+        process.terminate()
+    assert [process.wait(30) for process in processes] == [0] * 5
+
+
+def test_a_sidecars_redis_is_used(node):
+    node.spawn("redis", "serve")
+    wait_for("Redis", node.redis.ping)
+    assert len(node.start().children()) == 5

@@ -1,0 +1,204 @@
+"""An agent in real processes, seen as an operator sees it: through Redis, HTTP and the CLI."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from common.config.settings import OPTIONS
+from tests.support.waiting import wait_for
+
+MICROGPU = str(Path(sys.executable).with_name("microgpu"))
+RESOURCE = "nvidia.com/microgpu"
+SERVICES = ("plugin", "prober", "reclaimer", "mig", "reporter")
+
+# Below the kernel's range for outgoing connections, and apart for each parallel test worker.
+_first_port = 21000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:])
+_ports = itertools.cycle(range(_first_port, _first_port + 1000))
+
+
+def free_port():
+    for port in itertools.islice(_ports, 1000):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)):
+                return port
+    raise AssertionError("no free port")
+
+
+def clean_environment():
+    ours = {option.variable for option in OPTIONS.values()} | {"KUBERNETES_SERVICE_HOST"}
+    return {name: value for name, value in os.environ.items() if name not in ours}
+
+
+def microgpu(*words, env=None, timeout=90):
+    return subprocess.run(
+        [MICROGPU, *map(str, words)],
+        env=clean_environment() | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def connect(url):
+    return redis.Redis.from_url(
+        url, decode_responses=True, socket_timeout=2, retry=Retry(NoBackoff(), 0)
+    )
+
+
+class Keys:
+    """One node's public keys, read by their documented names."""
+
+    def __init__(self, client, node):
+        self.redis = client
+        self.name = node
+
+    def key(self, name):
+        return f"microgpu:{{{self.name}}}:{name}"
+
+    def table(self, name):
+        return {f: json.loads(value) for f, value in self.redis.hgetall(self.key(name)).items()}
+
+    def status(self):
+        return json.loads(self.redis.get(self.key("status")) or "{}")
+
+    def events(self, kind=None):
+        events = [json.loads(entry["json"]) for _, entry in self.redis.xrange(self.key("events"))]
+        return [event for event in events if kind in (None, event["kind"])]
+
+    def ledger(self):
+        return {(a["pod"], a["container"], a["device"]) for a in self.table("allocations").values()}
+
+    def uuid(self, index):
+        devices = self.table("devices").values()
+        return next(d["id"] for d in devices if d["index"] == index and not d["parent"])
+
+
+class Agent(Keys):
+    def __init__(self, folder, name="node1"):
+        self.folder = folder
+        self.state_dir = folder / "state"
+        self.log = folder / "agent.log"
+        self.env = {
+            "NODE_NAME": name,
+            "SIMULATE": "4xa100-40gb",
+            "STATE_DIR": str(self.state_dir),
+            "KUBELET_DIR": str(folder / "kubelet"),
+            "POD_LOGS_DIR": str(folder / "logs"),
+            "CDI_DIR": str(folder / "cdi"),
+            "HTTP_HOST": "127.0.0.1",
+            "HTTP_PORT": str(free_port()),
+        }
+        self.process = None
+        self._started = []
+        super().__init__(connect(f"unix://{self.state_dir}/redis.sock"), name)
+
+    def spawn(self, *words):
+        with self.log.open("ab") as log:
+            process = psutil.Popen(
+                self.command(*words), env=clean_environment() | self.env, stdout=log, stderr=log
+            )
+        self._started.append(process)
+        return process
+
+    def command(self, *words):
+        return [MICROGPU, *words]
+
+    def launch(self, **variables):
+        self.env |= {name: str(value) for name, value in variables.items()}
+        self.process = self.spawn("agent")
+        return self
+
+    def start(self, **variables):
+        self.launch(**variables).wait_until_ready()
+        return self
+
+    def wait_until_ready(self):
+        def ready():
+            status = self.status()
+            pids = {service["pid"] for service in status.get("services", {}).values()}
+            return status.get("ready") and pids <= set(map(self.own_pid, self.children()))
+
+        wait_for("the agent to be ready", ready)
+
+    def own_pid(self, process):
+        return process.pid
+
+    def supervisor(self):
+        return self.process
+
+    def children(self):
+        return self.supervisor().children()
+
+    def child(self, name):
+        wanted = "redis-server" if name == "redis" else f"mgpu-{name}"
+
+        def find():
+            for child in self.children():
+                try:
+                    if child.name() == wanted and child.status() != psutil.STATUS_ZOMBIE:
+                        return child
+                except psutil.NoSuchProcess:
+                    continue
+            return None
+
+        return wait_for(f"a {name} process", find)
+
+    def kill(self, name):
+        """SIGKILL one child, and wait for its successor."""
+        victim = self.child(name)
+        victim.kill()
+        wait_for(f"a new {name}", lambda: self.child(name).pid != victim.pid)
+
+    def stop(self):
+        self.supervisor().terminate()
+        return self.process.wait(30)
+
+    def close(self):
+        for process in self._started:
+            if process.poll() is None:
+                for victim in [*process.children(recursive=True), process]:
+                    try:
+                        victim.kill()
+                    except psutil.NoSuchProcess:
+                        continue
+                process.wait(30)
+        self.redis.close()
+        if self.log.exists():
+            print(self.log.read_text())  # pytest shows it if the test failed
+
+    def cli(self, *words, status=0):
+        result = microgpu(*words, env=self.env)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout if status == 0 else result.stdout + result.stderr
+
+    def json(self, *words):
+        return json.loads(self.cli(*words, "-o", "json"))
+
+    def get(self, route):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        url = f"http://127.0.0.1:{self.env['HTTP_PORT']}{route}"
+        try:
+            with opener.open(url, timeout=10) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except (urllib.error.URLError, ConnectionError) as error:
+            return None, str(error)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,18 @@
+from common.config.settings import Settings
+from common.hardware.detect import find_backend, prepare_hardware
+from common.hardware.simulator.machine import Machine
+
+
+def simulated(folder, simulate):
+    """The production backend, opened on a new simulated machine."""
+    settings = Settings(node_name="node1", state_dir=folder, simulate=simulate)
+    prepare_hardware(settings)
+    backend = find_backend(settings)
+    backend.open()
+    return backend, Machine(folder)
+
+
+def gpus_and_links(folder, simulate):
+    backend, _ = simulated(folder, simulate)
+    gpus = [backend.inspect(index).devices[0] for index in range(backend.count())]
+    return [gpu.id for gpu in gpus], backend.links(gpus)

@@ -1,0 +1,194 @@
+import json
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from common.hardware.backend import DriverError, StaleLibrary
+from common.hardware.cdi import build_spec
+from common.hardware.dev_char import keep_dev_char_links
+from common.hardware.host import Host
+from common.hardware.nvidia.files import MULTIARCH_FOLDER, DriverTree
+from common.hardware.nvidia.profiles import computed_name
+from common.hardware.simulator import abi, actions
+from common.hardware.simulator.models import MODELS
+from common.hardware.simulator.state import DRIVER_VERSION, Process
+from common.model.device import DeviceNode, Inventory
+from common.model.readings import DeviceProcess
+from tests.support.hardware import gpus_and_links, simulated
+from tests.support.records import EPOCH
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_model_is_discovered_sound(model, tmp_path):
+    backend, _ = simulated(tmp_path, f"2x{model}")
+    card = backend.inspect(1)
+    (gpu,) = card.devices
+    assert (gpu.model, gpu.memory_mib) == (MODELS[model].product, MODELS[model].memory_mib)
+    assert (gpu.index, gpu.minor, gpu.numa_node, gpu.pci_address) == (1, 0, 1, "0000:19:00.0")
+    assert [node.path for node in card.nodes[gpu.id]] == ["/dev/nvidia0"]
+    assert card.recovery == "not needed"
+
+
+def test_h200_has_no_numa_node_and_its_reserve_is_not_in_use(tmp_path):
+    card = simulated(tmp_path, "1xh200")[0].inspect(0)
+    (gpu,) = card.devices
+    assert (gpu.memory_mib, gpu.reserved_mib, gpu.numa_node) == (143771, 615, None)
+    assert card.readings[gpu.id].memory_used_mib == 0
+    assert card.readings[gpu.id].power_watts == 129.283
+
+
+def test_an_old_driver_that_lacks_newer_calls_still_serves(tmp_path, monkeypatch):
+    for call in ("GetMemoryInfo_v2", "GetFieldValues", "GetComputeRunningProcesses_v3"):
+        monkeypatch.delitem(abi.FUNCTIONS, f"nvmlDevice{call}")
+    card = simulated(tmp_path, "1xt4")[0].inspect(0)
+    assert card.devices[0].memory_mib == 15360
+    assert card.recovery == "unknown"
+    assert card.readings[card.devices[0].id].processes is None
+
+
+def test_instances_come_with_profile_placement_nodes_and_processes(tmp_path):
+    backend, machine = simulated(tmp_path, "2xa100-40gb")
+    with machine.change() as state:
+        actions.partition(state, 0, ["3g.20gb", "1g.5gb+me"])
+        big = state.gpus[0].instances[0]
+        big.computes[0].slices = 1
+        state.gpus[0].processes = [Process(77, 1500, big.computes[0].uuid)]
+    card = backend.inspect(0)
+    gpu, first, second = card.devices
+    assert gpu.partitioned
+    assert (first.profile, first.placement, first.memory_mib) == ("1c.3g.20gb", (4, 4), 19968)
+    assert (second.profile, second.label, second.parent) == ("1g.5gb+me", "0:1", gpu.id)
+    assert [node.path for node in card.nodes[first.id]] == [
+        "/dev/nvidia1",
+        "/dev/nvidia-caps/nvidia-cap147",
+        "/dev/nvidia-caps/nvidia-cap148",
+    ]
+    assert card.readings[first.id].processes == (DeviceProcess(77, 1500),)
+    assert card.readings[second.id].processes == ()
+    assert card.readings[gpu.id].utilization_percent is None
+
+
+def test_a_missing_capability_node_is_made(tmp_path, monkeypatch):
+    (tmp_path / "proc/driver/nvidia-caps").mkdir(parents=True)
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "proc/devices").write_text("Character devices:\n195 nvidia\n237 nvidia-caps\n")
+    (tmp_path / "proc/driver/nvidia-caps/mig-minors").write_text(
+        "config 1\ngpu0/gi1/access 12\ngpu0/gi1/ci0/access 13\n"
+    )
+    made = []
+    monkeypatch.setattr(os, "mknod", lambda *arguments: made.append(arguments))  # it needs root
+    DriverTree(Host(mount=tmp_path), None).capability_nodes(0, 1, 0)
+    assert made == [
+        (tmp_path / f"dev/nvidia-caps/nvidia-cap{n}", stat.S_IFCHR | 0o444, os.makedev(237, n))
+        for n in (12, 13)
+    ]
+
+
+@pytest.mark.parametrize("model", [name for name in MODELS if MODELS[name].profiles])
+def test_computed_profile_names_are_the_published_ones(model):
+    for p in MODELS[model].profiles:
+        assert computed_name(p.enum, p.slices, p.memory_mib, MODELS[model].memory_mib) == p.name
+
+
+@pytest.mark.parametrize(
+    ("simulate", "scores"),
+    [
+        ("8xa100-40gb", [1240, 1220, 1220, 1210, 1210, 1210, 1210]),
+        ("8xv100-32gb", [140, 120, 220, 210, 10, 10, 10]),
+        ("4xrtx3090", [440, 10, 10]),
+        ("8xt4", [40, 20, 20, 10, 10, 10, 10]),
+    ],
+)
+def test_links_score_nvswitch_nvlink_and_pcie(simulate, scores, tmp_path):
+    gpus, links = gpus_and_links(tmp_path, simulate)
+    assert [links[gpus[0]][other] for other in gpus[1:]] == scores
+
+
+def test_a_lost_gpu_is_named_by_its_event_and_fails_with_a_remedy(tmp_path):
+    backend, machine = simulated(tmp_path, "2xt4")
+    gpu = backend.inspect(1).devices[0]
+    with machine.change() as state:
+        actions.raise_xid(state, 1, 79)
+    index, fault = backend.next_signal(5)
+    assert (index, fault.device, fault.fatal) == (1, gpu.id, True)
+    with pytest.raises(DriverError) as raised:
+        backend.inspect(1)
+    assert str(raised.value.trouble) == "the GPU is lost; reboot the node"
+
+
+def test_a_library_of_another_version_is_stale(tmp_path):
+    backend, machine = simulated(tmp_path, "1xt4")
+    with machine.change() as state:
+        state.library_version = "590.1"
+    with pytest.raises(StaleLibrary):
+        backend.open()
+
+
+def test_each_load_of_the_driver_differs(tmp_path):
+    backend, machine = simulated(tmp_path, "1xt4")
+    loads = {backend.driver_load()}
+    for _ in range(3):
+        with machine.change() as state:
+            actions.reload_driver(state)
+        loads.add(backend.driver_load())
+    assert len(loads) == 4
+
+
+def test_a_driver_container_is_found_through_a_mounted_host(tmp_path):
+    root = tmp_path / "run/nvidia/driver"
+    for folder in ("usr/lib64", "dev"):
+        (root / folder).mkdir(parents=True)
+    for file in ("usr/lib64/libnvidia-ml.so.550.1", "dev/nvidiactl"):
+        (root / file).touch()
+    (root / "usr/lib64/libnvidia-ml.so.1").symlink_to("/usr/lib64/libnvidia-ml.so.550.1")
+    tree = DriverTree(Host(mount=tmp_path), None)
+    assert tree.library() == Path("/run/nvidia/driver/usr/lib64/libnvidia-ml.so.550.1")
+    assert tree.shared_nodes() == (
+        DeviceNode("/dev/nvidiactl", "/run/nvidia/driver/dev/nvidiactl"),
+    )
+    shutil.rmtree(root)
+    with pytest.raises(DriverError, match="not under / or /run/nvidia/driver"):
+        tree.library()
+
+
+def spec_of(backend, machine):
+    card = backend.inspect(0)
+    inventory = Inventory(EPOCH, "", backend.runtime(), nodes=card.nodes)
+    devices = {device.id: device for device in card.devices}
+    files, host = backend.driver_files(DRIVER_VERSION), Host(root=machine.tree.root)
+    return json.loads(build_spec("micro.device/nvidia", devices, inventory, files, host))
+
+
+def test_without_the_toolkit_cdi_mounts_each_library_under_its_soname(tmp_path):
+    shared = spec_of(*simulated(tmp_path, "1xt4"))["containerEdits"]
+    mounts = {mount["containerPath"]: mount["hostPath"] for mount in shared["mounts"]}
+    for folder in (f"/{MULTIARCH_FOLDER}", "/usr/lib64"):
+        assert mounts[f"{folder}/libcuda.so.1"].endswith(f"libcuda.so.{DRIVER_VERSION}")
+    assert "/usr/bin/nvidia-smi" in mounts
+    assert shared["hooks"] == []
+    assert shared["env"] == ["NVIDIA_VISIBLE_DEVICES=void"]
+
+
+def test_with_the_toolkit_cdi_has_hooks(tmp_path):
+    backend, machine = simulated(tmp_path, "1xt4")
+    toolkit = machine.tree.root / "usr/bin/nvidia-ctk"
+    toolkit.touch()
+    links, cache = spec_of(backend, machine)["containerEdits"]["hooks"]
+    assert (links["hookName"], links["path"]) == ("createContainer", str(toolkit))
+    assert links["args"][:3] == ["nvidia-ctk", "hook", "create-symlinks"]
+    assert f"libcuda.so.{DRIVER_VERSION}::/{MULTIARCH_FOLDER}/libcuda.so.1" in links["args"]
+    assert cache["args"][2:] == ["update-ldcache", "--folder", f"/{MULTIARCH_FOLDER}"]
+
+
+def test_dev_char_links_are_made_and_mended(tmp_path):
+    (tmp_path / "dev/char").mkdir(parents=True)
+    (tmp_path / "dev/nvidia0").symlink_to("/dev/null")
+    (tmp_path / "dev/nvidiactl").symlink_to("/dev/zero")
+    (tmp_path / "dev/char/1:5").symlink_to("../gone")
+    nodes = [DeviceNode("", f"/dev/{name}") for name in ("nvidia0", "nvidiactl", "absent")]
+    keep_dev_char_links(nodes, Host(mount=tmp_path))
+    links = {link.name: str(link.readlink()) for link in (tmp_path / "dev/char").iterdir()}
+    assert links == {"1:3": "../nvidia0", "1:5": "../nvidiactl"}

@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+from common.model.allocation import Claim
+from common.model.pods import ApiPod, Grant, ListedPod, Listing, PodName
+from services.reclaimer.confirm import confirmed, shown_since
+from services.reclaimer.evidence import Sight
+from services.reclaimer.reconcile import Ledger, Scope, reconcile
+from tests.support.records import NOW
+
+POD = PodName("default", "a")
+GRANT = Grant("main", "r", frozenset({"GPU-0"}))
+SCOPE = Scope(frozenset({"r"}))
+RUNNING = Sight(
+    now=0,
+    node="node1",
+    claims=(),
+    checkpoint={"u1": (GRANT,)},
+    listing=Listing("k1", {POD: ListedPod(frozenset({"main"}), (GRANT,))}),
+    folders=frozenset({"u1"}),
+    log_names={},
+    api_pods={},
+)
+EMPTY = replace(RUNNING, listing=Listing("k1", {}))
+
+
+def after(*sights, scope=SCOPE):
+    ledger = Ledger()
+    for sight in sights:
+        ledger = reconcile(ledger, sight, scope, NOW)
+    return ledger
+
+
+def only(ledger):
+    (allocation,) = ledger.allocations.values()
+    return allocation
+
+
+def test_with_no_other_source_the_units_tell_the_pods_uid():
+    assert only(after(RUNNING)).pod_uid == "u1"
+
+
+def test_another_plugins_devices_are_not_ours():
+    assert after(RUNNING, scope=Scope(frozenset({"other"}))).allocations == {}
+
+
+def test_states():
+    deleting = replace(RUNNING, api_pods={"u1": ApiPod(POD, terminating=True)})
+    assert only(after(RUNNING)).state == "active"
+    assert only(after(deleting)).state == "terminating"
+    assert only(after(RUNNING, scope=replace(SCOPE, serving=frozenset()))).state == "device-lost"
+
+
+def test_a_forced_delete_frees_nothing_that_the_kubelet_still_lists():
+    deleted = {"u1": ApiPod(POD, deleted=True)}
+    assert after(RUNNING, replace(RUNNING, api_pods=deleted)).allocations
+    assert not after(RUNNING, replace(EMPTY, api_pods=deleted)).allocations
+
+
+def test_only_the_kubelet_that_listed_a_pod_can_free_it_by_staying_empty():
+    assert after(RUNNING, EMPTY, replace(EMPTY, now=4)).allocations
+    assert not after(RUNNING, EMPTY, replace(EMPTY, now=6)).allocations
+    restarted = replace(EMPTY, listing=Listing("k2", {}))
+    assert after(RUNNING, restarted, replace(restarted, now=3600)).allocations
+
+
+def test_a_name_used_again_gets_a_new_uid_and_time():
+    later = NOW.replace(hour=5)
+    again = replace(RUNNING, checkpoint={"u2": (GRANT,)}, claims=(Claim("r", ("GPU-0",), later),))
+    allocation = only(after(RUNNING, again))
+    assert (allocation.pod_uid, allocation.since) == ("u2", later)
+
+
+def test_a_claim_is_in_use_until_the_kubelet_has_had_time_to_show_it():
+    claimed = replace(EMPTY, checkpoint={}, claims=(Claim("r", ("GPU-3",), NOW),))
+    later = replace(EMPTY, checkpoint={}, now=60)
+    assert after(claimed, replace(later, listing=None)).busy_devices() == {"GPU-3"}
+    assert after(claimed, later).busy_devices() == set()
+
+
+def test_a_hold_is_confirmed_once_the_kubelet_has_shown_it_for_a_while():
+    sent = {"hold": ("GPU-0",)}
+    assert shown_since({}, sent, {"GPU-0::3"}, 1) == {}
+    shown = shown_since({}, sent, {"GPU-1"}, 1)
+    assert (confirmed(shown, 1.1), confirmed(shown, 1.5)) == ((), ("hold",))
+    blind = shown_since({}, sent, None, 1)
+    assert (confirmed(blind, 1.5), confirmed(blind, 4)) == ((), ("hold",))
