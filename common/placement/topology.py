@@ -1,14 +1,18 @@
 """Choose well-connected devices in polynomial time."""
 
+import heapq
 from collections.abc import Mapping, Sequence
+from operator import add
 
 Links = Mapping[str, Mapping[str, int]]
+
+BEAM = 70  # eight devices have at most 70 sets of one size, so up to eight the search is complete
 
 
 def best_connected(
     available: Sequence[str], required: Sequence[str], size: int, links: Links
 ) -> list[str]:
-    """Choose `size` devices, `required` among them.
+    """Choose `size` devices, `required` among them, by growing the most promising sets.
 
     The set with the best links inside it wins. Among equals, the one with the fewest links to the
     devices left behind wins, which keeps good sets whole for later pods. Earlier devices win ties.
@@ -24,53 +28,21 @@ def best_connected(
     scale = sum(degrees) + 1
     weights = [[score * scale for score in row] for row in scores]
 
-    best_value, best = None, []
-    for seed in range(fixed, len(names)):
-        search = _Search(weights, degrees)
-        for member in (*range(fixed), seed):
-            search.add(member)
-        search.grow_to(size)
-        search.swap_while_better(fixed)
-        if best_value is None or search.value > best_value:
-            best_value, best = search.value, search.members
-    return [names[member] for member in sorted(best)]
-
-
-class _Search:
-    """A set, its value, and what each device adds or would add to that value."""
-
-    def __init__(self, weights: list[list[int]], degrees: list[int]) -> None:
-        self._weights = weights
-        self._gains = [-degree for degree in degrees]
-        self._outside = list(range(len(degrees)))
-        self.members: list[int] = []
-        self.value = 0
-
-    def add(self, device: int) -> None:
-        self.value += self._gains[device]
-        self._gains = [g + w for g, w in zip(self._gains, self._weights[device], strict=True)]
-        self._outside.remove(device)
-        self.members.append(device)
-
-    def grow_to(self, size: int) -> None:
-        while len(self.members) < size:
-            self.add(max(self._outside, key=self._gains.__getitem__))
-
-    def swap_while_better(self, fixed: int) -> None:
-        for _ in self._gains:  # the bound keeps the worst case polynomial
-            gains, weights = self._gains, self._weights
-            profit, old, new = max(
-                (gains[new] - weights[old][new] - gains[old], old, new)
-                for old in self.members[fixed:]
-                for new in self._outside
-            )
-            if profit <= 0:
-                return
-            self._remove(old)
-            self.add(new)
-
-    def _remove(self, device: int) -> None:
-        self._gains = [g - w for g, w in zip(self._gains, self._weights[device], strict=True)]
-        self.value -= self._gains[device]
-        self.members.remove(device)
-        self._outside.append(device)
+    # A set is a bit mask. With it go its value, and what each other device would add to that.
+    bits = [1 << position for position in range(len(names))]
+    gains = [sum(row[:fixed]) - degree for row, degree in zip(weights, degrees, strict=True)]
+    beam = {sum(bits[:fixed]): (0, gains)}
+    for still_to_add in reversed(range(size - fixed)):
+        grown = {
+            members | bit: (-(value + gains[device]), members | bit, members, device)
+            for members, (value, gains) in beam.items()
+            for device, bit in enumerate(bits)
+            if not members & bit
+        }
+        best = heapq.nsmallest(BEAM if still_to_add else 1, grown.values())
+        beam = {
+            members: (-cost, list(map(add, beam[before][1], weights[device])))
+            for cost, members, before, device in best
+        }
+    (chosen,) = beam
+    return [name for name, bit in zip(names, bits, strict=True) if chosen & bit]

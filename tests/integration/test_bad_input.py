@@ -17,7 +17,7 @@ def refusal(result, status=2):
     ("words", "variables", "expected"),
     [
         (["--simulat", "true"], {}, "--simulate"),
-        (["--simulate", "8xa100"], {}, "the models are t4"),
+        (["--simulate", "8xa100"], {}, "models are t4"),
         (["--simulate", "8xa100-40"], {}, "did you mean a100-40gb?"),
         (["--simulate", "999999999xt4"], {}, "from 1 to 16"),
         ([], {"SIMULATE": "8*t4"}, "give COUNTxMODEL"),

@@ -13,7 +13,9 @@ def inner(chosen, links):
     return sum(links[a][b] for a, b in itertools.combinations(chosen, 2))
 
 
-@pytest.mark.parametrize("simulate", ["8xa100-40gb", "8xv100-32gb", "8xt4", "12xrtx3090"])
+@pytest.mark.parametrize(
+    "simulate", ["8xa100-40gb", "8xv100-32gb", "8xt4", "12xrtx3090", "16xv100-32gb"]
+)
 def test_the_choice_is_as_good_as_a_full_search(simulate, tmp_path):
     gpus, links = gpus_and_links(tmp_path, simulate)
     dice = random.Random(1)

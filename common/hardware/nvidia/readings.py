@@ -53,10 +53,11 @@ def _used_mib(handle: Any) -> int | None:
 
 
 def _processes(handle: Any) -> tuple[DeviceProcess, ...] | None:
-    compute = _sensor(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    # By version: on an older driver the plain names raise an error that is no NVMLError.
+    compute = _sensor(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     if compute is None:
         return None
-    graphics = _sensor(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    graphics = _sensor(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or []
     memory = {process.pid: process.usedGpuMemory for process in graphics + compute}
     return tuple(
         DeviceProcess(pid, None if used is None else used // MIB)

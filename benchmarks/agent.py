@@ -1,0 +1,72 @@
+"""`make bench`: the whole agent on eight simulated GPUs, beside a bare grpcio server."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.agent import MICROGPU, clean_environment, free_port
+
+ROUNDS = 5  # the two take turns, so that a busy moment weighs on both
+CALLS_ONLY = ["--starts=1", "--restarts=0", "--idle-seconds=0"]
+
+
+def bench(options, bare=False):
+    with tempfile.TemporaryDirectory(prefix="mgpu", dir="/tmp") as folder:
+        plugin_dir = Path(folder, "device-plugins")
+        plugin_dir.mkdir()
+        environment = clean_environment() | {
+            "GRPC_VERBOSITY": "NONE",
+            "SIMULATE": "8xa100-40gb",
+            "KUBELET_DIR": folder,
+            "POD_LOGS_DIR": folder,
+            "STATE_DIR": f"{folder}/state",
+            "HTTP_HOST": "127.0.0.1",
+            "HTTP_PORT": str(free_port()),
+        }
+        bare_server = [sys.executable, "-m", "benchmarks.bare_plugin", plugin_dir]
+        command = [sys.executable, "-m", "benchmarks.plugin_bench", f"--plugin-dir={plugin_dir}"]
+        command += [*options, "--", *(bare_server if bare else [MICROGPU, "agent"])]
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=600)
+    if done.returncode:
+        sys.exit(f"the benchmark failed: {done.stdout.decode()}{done.stderr.decode()}")
+    return json.loads(done.stdout)
+
+
+def show(measure, result, goal=""):
+    print(f"{measure:44}{result:44}{goal}")
+
+
+def main():
+    rounds = []
+    for number in range(1, ROUNDS + 1):
+        print(f"calls, round {number} of {ROUNDS}", file=sys.stderr)
+        rounds.append((bench(CALLS_ONLY), bench(CALLS_ONLY, bare=True)))
+    print("starts, kubelet restarts and 30 s of idling", file=sys.stderr)
+    whole = bench(["--starts=5", "--calls=0", "--restarts=20", "--idle-seconds=30"])
+
+    print(f"\n{os.cpu_count()} cores, Python {sys.version.split()[0]}")
+    show("MEASURE", "RESULT", "GOAL")
+    for measure, phase, figure, goal in (
+        ("Allocate of 1, p50", "allocate_1", "p50_ms", "1.2x"),
+        ("Allocate of 1, p99", "allocate_1", "p99_ms", "1.5x"),
+        ("Allocate of 8, p50", "allocate_8", "p50_ms", ""),
+        ("GetPreferredAllocation, 4 of 8, p50", "preferred_4", "p50_ms", "1.5x"),
+    ):
+        ours, bare = (statistics.median(r[side][phase][figure] for r in rounds) for side in (0, 1))
+        show(measure, f"{ours:.3f} ms; bare {bare:.3f} ms; {ours / bare:.2f}x", goal)
+    again, idle = whole["kubelet_restart"]["to_register"], whole["idle"]
+    registered = f"{again['p50_ms']:.1f} ms; worst of {again['n']} {again['max_ms']:.1f} ms"
+    show("new kubelet.sock to registered, p50", registered, "25 ms")
+    show("start to first list, p50", f"{whole['start_to_first_list']['p50_ms']:.0f} ms", "1000 ms")
+    show(
+        "memory, with Redis", f"{idle['pss_mib']} MiB PSS, {idle['processes']} processes", "128 MiB"
+    )
+    show("idle CPU", f"{idle['cpu_percent']:.2f}% of a core", "1%")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import Cluster, ClusterAgent
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    folder = Path(tempfile.mkdtemp(prefix="mgpu-e2e", dir="/tmp"))
+    cluster = Cluster(folder)
+    try:
+        cluster.up()
+        yield cluster
+    finally:
+        cluster.down()
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def agent(cluster):
+    """Not started yet."""
+    agent = ClusterAgent(cluster)
+    yield agent
+    try:
+        cluster.remove_workloads()
+    finally:
+        agent.close()
+    assert "Traceback" not in agent.log.read_text()

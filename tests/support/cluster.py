@@ -1,0 +1,156 @@
+"""A real single-node Kubernetes, and an agent that runs beside its kubelet."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+
+from common.kube.pod_resources import KubeletUnavailable, PodResources
+from tests.support.agent import MICROGPU, RESOURCE, Agent
+from tests.support.waiting import wait_for, wait_until_equal
+
+SCRIPT = str(Path(__file__).parents[1] / "e2e/cluster")
+FOREVER = "trap 'exit 0' TERM; sleep 3600 & wait"
+
+
+def container(name="main", gpus=1, script=FOREVER, **fields):
+    return {
+        "name": name,
+        "image": "localhost/busybox:test",
+        "command": ["sh", "-c", script],
+        "resources": {"limits": {RESOURCE: gpus} if gpus else {}},
+        **fields,
+    }
+
+
+def pod_spec(*containers, **fields):
+    defaults = {"automountServiceAccountToken": False, "terminationGracePeriodSeconds": 2}
+    return {"containers": list(containers) or [container()], **defaults, **fields}
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.dir = folder / "k"
+        self.kubelet_dir = self.dir / "lib/kubelet"
+        self._pod_resources = PodResources(self.kubelet_dir)
+
+    def _script(self, verb, *words, stdin=None, timeout=240):
+        result = subprocess.run(
+            [SCRIPT, verb, self.dir, *map(str, words)],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert result.returncode == 0, f"{verb} {words}: {result.stdout}{result.stderr}"
+        return result.stdout
+
+    def up(self):
+        self._script("up")
+
+    def down(self):
+        self._script("down")
+
+    def restart_kubelet(self):
+        self._script("restart-kubelet")
+
+    def run(self, *words, stdin=None):
+        return self._script("exec", *words, stdin=stdin)
+
+    def kubectl(self, *words, stdin=None):
+        return self.run("kubectl", *words, stdin=stdin)
+
+    def get(self, *words):
+        return json.loads(self.kubectl("get", *words, "-o", "json"))
+
+    def create(self, kind, name, spec, api="v1", **metadata):
+        body = {
+            "apiVersion": api,
+            "kind": kind,
+            "metadata": {"name": name, **metadata},
+            "spec": spec,
+        }
+        return json.loads(self.kubectl("create", "-f", "-", "-o", "json", stdin=json.dumps(body)))
+
+    def start_pod(self, name, *containers, labels=None, **fields):
+        self.create("Pod", name, pod_spec(*containers, **fields), labels=labels)
+        return self.wait_for_phase(name, "Running")
+
+    def wait_for_phase(self, name, phase):
+        wait_until_equal(lambda: self.get("pod", name)["status"]["phase"], phase, 90)
+        return self.get("pod", name)
+
+    def inside(self, pod, script):
+        return self.kubectl("exec", pod, "--", "sh", "-c", script).strip()
+
+    def lives(self):
+        """What changes if a pod dies or restarts."""
+        return {
+            pod["metadata"]["name"]: [pod["status"]["phase"]]
+            + [(c["containerID"], list(c["state"])) for c in pod["status"]["containerStatuses"]]
+            for pod in self.get("pods")["items"]
+        }
+
+    def allocatable(self):
+        return int(self.get("node", "node1")["status"]["allocatable"].get(RESOURCE, 0))
+
+    def listed(self):
+        """The kubelet's List as (pod, container, unit), or None if it does not answer."""
+        try:
+            pods = self._pod_resources.list().pods
+        except KubeletUnavailable:
+            return None
+        return {
+            (n.name, g.container, u) for n, p in pods.items() for g in p.grants for u in g.units
+        }
+
+    def offered(self):
+        return self._pod_resources.allocatable_units()
+
+    def checkpointed(self, pod):
+        """Read here and not by our own code, which it checks."""
+        path = self.kubelet_dir / "device-plugins/kubelet_internal_checkpoint"
+        return {
+            (pod["metadata"]["name"], entry["ContainerName"], unit)
+            for entry in json.loads(path.read_text())["Data"]["PodDeviceEntries"]
+            for units in entry["DeviceIDs"].values()
+            for unit in units
+            if entry["PodUID"] == pod["metadata"]["uid"]
+        }
+
+    def remove_workloads(self):
+        self.kubectl("delete", "deployments,poddisruptionbudgets,pods", "--all", "--grace-period=1")
+
+
+class ClusterAgent(Agent):
+    def __init__(self, cluster):
+        super().__init__(cluster.folder / f"a{time.monotonic_ns() % 10**9}")
+        self.folder.mkdir()
+        self.cluster = cluster
+        for default in ("KUBELET_DIR", "POD_LOGS_DIR", "CDI_DIR"):  # the cluster has its own
+            del self.env[default]
+        self.env["SIMULATE"] = "8xa100-40gb"
+        self.env["KUBECONFIG"] = str(cluster.dir / "kubeconfig")
+
+    def command(self, *words):
+        kubeconfig = f"KUBECONFIG={self.env['KUBECONFIG']}"
+        return [SCRIPT, "exec", self.cluster.dir, "env", kubeconfig, MICROGPU, *words]
+
+    def supervisor(self):
+        def find():
+            return next((p for p in self.process.children() if p.name() == "microgpu"), None)
+
+        return wait_for("the supervisor", find)
+
+    def own_pid(self, process):
+        try:
+            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        return int(next(line for line in lines if line.startswith("NSpid")).split()[-1])
+
+    def start(self, **variables):
+        super().start(**variables)
+        wait_until_equal(self.cluster.allocatable, 8)
+        return self
