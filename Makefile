@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: demo test e2e lint bench proto redis
+.PHONY: demo test install-test e2e lint bench proto redis
 
 demo: redis ## Watch the agent work on simulated GPUs
 	$(BIN)/microgpu demo
 
 test: redis ## Unit and integration tests; needs no root and no GPU
 	$(BIN)/pytest -n 3 tests/unit tests/integration tests/gpu
+
+install-test: redis ## Install from a wheel and from git, outside the checkout, and run the demo
+	$(BIN)/pytest -n 2 tests/install
 
 e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install

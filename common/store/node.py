@@ -30,7 +30,7 @@ class View:
 
 
 class NodeStore:
-    """Every call checks the schema first, and raises StoreUnavailable if Redis fails."""
+    """`read`, `publish` and `append` check the schema first. All may raise StoreUnavailable."""
 
     def __init__(self, server: Server, node: str) -> None:
         self.server = server
@@ -77,7 +77,6 @@ class NodeStore:
         return [r for r in records if r is not None], found[-1][0].decode() if found else after
 
     def report(self, service: str, report: ServiceReport, announce: bool) -> None:
-        self._read([])
         with self.server.guarded() as client:
             fields: dict[Any, Any] = keys.SERVICES.encode({service: report})
             client.hset(self.name(keys.SERVICES), mapping=fields)

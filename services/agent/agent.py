@@ -19,6 +19,7 @@ _M_ARENA_MAX = -8
 
 
 def run_agent(settings: Settings) -> None:
+    gc.disable()  # collections would only slow the imports
     configure_logging(settings, "agent")
     locks = prepare(settings, ["agent", *NODE_SERVICES], NODE_SERVICES)
     children = [
@@ -40,7 +41,7 @@ def _redis_child(settings: Settings) -> Child:
 
 def _share_memory_with_children() -> None:
     # The collector writes to every object that it visits, which would copy their pages.
-    gc.collect()
     gc.freeze()
+    gc.enable()
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)  # glibc would give each thread a heap of its own

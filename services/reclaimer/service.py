@@ -50,7 +50,7 @@ class Reclaimer:
             self._pods = PodWatch(api, service.settings.node_name, service.wake)
             self._pods.start()
 
-    def step(self) -> float:
+    def step(self) -> float | None:
         time.sleep(max(0, self._looked_at + EAGER_SECONDS - time.monotonic()))
         store = self._service.store
         ledger = self._ledger or Ledger(store.read(keys.ALLOCATIONS)[keys.ALLOCATIONS])
@@ -73,7 +73,9 @@ class Reclaimer:
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
-        return EAGER_SECONDS if sight.listing and (fresh_claim or unconfirmed) else POLL_SECONDS
+        if sight.listing and (fresh_claim or unconfirmed):
+            return EAGER_SECONDS
+        return POLL_SECONDS if state.busy else None
 
     def _follow_scope(self, view: View, advertised: Advertised) -> None:
         resources = self._scope.resources.union(advertised.resources)

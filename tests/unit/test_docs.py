@@ -1,0 +1,55 @@
+"""The reference pages say what the code does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from common.config.pools_file import read_pools
+from common.config.settings import OPTIONS, flag_of
+from common.hardware.nvidia.xids import FATAL_XIDS
+from common.model.allocation import Allocation
+from common.model.device import Device
+from common.model.event import Event
+from common.model.health import Health
+from common.model.status import NodeStatus
+from services.cli.main import microgpu
+
+ROOT = Path(__file__).parents[2]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_every_setting_is_listed():
+    for name, option in OPTIONS.items():
+        row = (
+            f"| `{flag_of(name)}` | `{option.variable}` | {option.shown_default} | {option.help} |"
+        )
+        assert row in page("settings")
+
+
+def test_every_command_is_listed():
+    assert [name for name in microgpu.commands if f"`{name}" not in page("commands")] == []
+
+
+@pytest.mark.parametrize("record", [Device, Health, Allocation, NodeStatus, Event])
+def test_every_public_field_is_listed(record):
+    assert [field for field in record.__struct_fields__ if f"`{field}`" not in page("keys")] == []
+
+
+def test_the_fatal_xids_are_listed():
+    listed = re.search(r"a repair: ([^.]*)\.", page("health"))[1]
+    assert [int(xid) for xid in re.findall(r"\d+", listed)] == sorted(FATAL_XIDS)
+
+
+def test_the_example_config_loads(tmp_path):
+    (tmp_path / "c").write_text(re.search(r"```yaml\n(.*?)```", page("settings"), re.DOTALL)[1])
+    assert len(read_pools(tmp_path / "c")) == 2
+
+
+def test_links_lead_somewhere():
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text()):
+            assert (path.parent / target).exists(), f"{path.name} links to {target}"
