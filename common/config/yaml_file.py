@@ -60,7 +60,7 @@ class Item:
 
 
 def read_document(path: Path) -> Item:
-    text = _read_text(path)
+    text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:

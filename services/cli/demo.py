@@ -89,7 +89,10 @@ class Demo:
             self._say(f"   its container gets {name}={value}")
         self._observe(
             "Redis names the pod:",
-            lambda: sorted(a.device for a in self._read(keys.ALLOCATIONS).values()) == pod.units,
+            lambda: (
+                {(a.pod_uid, a.device) for a in self._read(keys.ALLOCATIONS).values()}
+                == {(pod.uid, unit) for unit in pod.units}
+            ),
         )
         for key in sorted(self._read(keys.ALLOCATIONS)):
             self._say(f"     {key}")

@@ -73,7 +73,9 @@ class Reclaimer:
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
-        if sight.listing and (fresh_claim or unconfirmed):
+        # List can be a moment ahead of the checkpoint, which has the UID.
+        nameless = any(not a.pod_uid for k, a in allocations.items() if k not in ledger.allocations)
+        if sight.listing and (fresh_claim or unconfirmed or nameless):
             return EAGER_SECONDS
         return POLL_SECONDS if state.busy else None
 

@@ -32,6 +32,8 @@ class Node(Agent):
             (p.name.name, c.name, unit) for p in pods for c in p.containers for unit in c.units
         }
         wait_until_equal(self.ledger, truth)
+        uids = {pod.uid for pod in pods if pod.units}
+        wait_until_equal(lambda: {a["pod_uid"] for a in self.table("allocations").values()}, uids)
 
     def close(self):
         super().close()

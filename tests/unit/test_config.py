@@ -40,6 +40,7 @@ def read(tmp_path, content):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(": ", ":\N{NO-BREAK SPACE}"),
         f"---\n{CLEAN}---\n",
         f"# für GPUs\n{CLEAN}".encode("cp1252"),
         json.dumps(AS_JSON, indent="\t"),
