@@ -62,6 +62,18 @@ class Settings:
     redis_url: str | None = _option(
         "REDIS_URL", None, str,
         "The node's Redis.", "unix://STATE_DIR/redis.sock")
+    redis_password_file: Path | None = _option(
+        "REDIS_PASSWORD_FILE", None, values.path,
+        "A file with the password for --redis-url.")
+    cluster_redis_url: str | None = _option(
+        "CLUSTER_REDIS_URL", None, str,
+        "The Redis with every node's mirror and job queue.", "the node's Redis")
+    cluster_redis_password_file: Path | None = _option(
+        "CLUSTER_REDIS_PASSWORD_FILE", None, values.path,
+        "A file with the password for --cluster-redis-url.")
+    warn_scheduler: bool = _option(
+        "WARN_SCHEDULER", True, values.boolean,
+        "Lower the node's allocatable when units are withdrawn, ahead of the kubelet.")
     http_host: str = _option(
         "HTTP_HOST", "0.0.0.0", str,
         "The address for /health, /ready and /metrics.")
@@ -132,7 +144,7 @@ def resolve_settings(flags: Mapping[str, object], environment: Mapping[str, str]
     chosen = {}
     for name, given in flags.items():
         option = OPTIONS[name]
-        if given is None:
+        if not given:
             source, text = option.variable, environment.get(option.variable, "").strip()
         else:
             source, text = flag_of(name), str(given).strip()

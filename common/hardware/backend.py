@@ -28,6 +28,7 @@ class Card(Record, frozen=True):
     nodes: dict[str, tuple[DeviceNode, ...]]
     readings: dict[str, Readings]
     recovery: Trouble | Literal["not needed", "unknown"]  # what the driver says it needs
+    sends_signals: bool = True
 
 
 class FileMount(Record, frozen=True):

@@ -67,6 +67,9 @@ class ApiServer:
         with self._open(method, path, body, query, content_type, READ_SECONDS) as response:
             return json.loads(response.data)
 
+    def patch(self, path: str, changes: Any) -> Any:
+        return self.request("PATCH", path, changes, content_type="application/merge-patch+json")
+
     def watch(self, path: str, query: Mapping[str, str], seconds: int) -> Iterator[Any]:
         """Events until the server ends the watch. Silence for longer than that is an error."""
         query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}

@@ -95,6 +95,27 @@ class PodWatch(Watch):
         self.pods = pods
 
 
+class LabelWatch(Watch):
+    """This node's labels; None until they are known."""
+
+    def __init__(self, api: ApiServer, node: str, notify: Callable[[], None]) -> None:
+        super().__init__(api, "/api/v1/nodes", f"metadata.name={node}", notify)
+        self.labels: dict[str, str] | None = None
+        self.node_is_missing = False
+
+    def listed(self, items: list[Any]) -> None:
+        self.node_is_missing = not items
+        for item in items:
+            self.changed(item, deleted=False)
+
+    def changed(self, item: Any, deleted: bool) -> None:
+        self.node_is_missing = deleted
+        labels = item["metadata"].get("labels") or {}
+        if labels != self.labels:
+            self.labels = labels
+            self._notify()
+
+
 def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
     metadata, status = item["metadata"], item.get("status") or {}
     # The kubelet knows a static pod by another UID than its mirror's.

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
+from common.model.device import Epoch
 from common.model.record import Record
 
 AllocationState = Literal["active", "terminating", "device-lost"]
@@ -38,6 +39,8 @@ class Allocation(Record, frozen=True):
 class LedgerState(Record, frozen=True):
     """What the reclaimer knows beside the public `allocations`."""
 
+    epoch: Epoch | None = None  # of the devices that were looked for
+    listed_by: str = ""  # the run of the kubelet that has listed every pod in the ledger, if any
     busy: tuple[str, ...] = ()  # devices in use, whether or not their pod is known
     init_units: tuple[str, ...] = ()
     # Holds that the kubelet shows too: nothing outside `busy` can still be given their devices.

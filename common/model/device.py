@@ -71,5 +71,7 @@ class Inventory(Record, frozen=True):
     default_resource: str
     runtime: Runtime
     driver_version: str | None = None
+    lease: str | None = None  # the lease for which the prober has closed the library
     nodes: dict[str, tuple[DeviceNode, ...]] = {}
+    unprepared: dict[str, str] = {}  # devices that no container could start with, and why
     links: dict[str, dict[str, int]] = {}  # a higher score is a better connection

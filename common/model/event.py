@@ -17,4 +17,5 @@ class Event(Record, frozen=True):
     device: str | None = None
     namespace: str | None = None
     pod: str | None = None
+    pod_uid: str | None = None
     resource: str | None = None

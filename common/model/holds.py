@@ -23,3 +23,8 @@ class Holds(Record, frozen=True):
     boot: str
     changed: float  # on the monotonic clock: a restarted Redis may show an older record
     holds: tuple[Hold, ...] = ()
+    lease: str | None = None  # while set, the prober keeps the driver's library closed
+
+    def is_news(self, known: "Holds | None", boot: str) -> bool:
+        older = known and known.boot == boot and self.changed < known.changed
+        return self.boot == boot and not older

@@ -1,6 +1,7 @@
 """How each service is, and how the node is as a whole."""
 
 from common.model.advertised import ResourceCount
+from common.model.holds import Hold
 from common.model.record import Record
 
 NODE_SERVICES = ("plugin", "prober", "reclaimer", "mig", "reporter")
@@ -29,4 +30,5 @@ class NodeStatus(Record, frozen=True):
     resources: dict[str, ResourceCount] = {}
     pools: dict[str, str] = {}  # device to resource
     withheld: dict[str, str] = {}  # device to the reason why no new pod can get it
+    holds: tuple[Hold, ...] = ()
     services: dict[str, ServiceState] = {}

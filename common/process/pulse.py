@@ -18,7 +18,8 @@ class _Shared(ctypes.Structure):
 class Pulse:
     """Made before the fork, and used from both sides of it."""
 
-    def __init__(self, restarts: int = 0, last_end: str | None = None) -> None:
+    def __init__(self, restarts: int = 0, last_end: str | None = None, first: bool = False) -> None:
+        self.first = first  # only a first start may refuse to run, and so stop the whole agent
         self.restarts = restarts
         self.last_end = last_end  # how the previous process ended, if that was unexpected
         self._shared = _Shared.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Shared)))

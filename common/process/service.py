@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from common.config.settings import Settings
+from common.errors import UserError
 from common.model.event import Event, Severity
 from common.model.record import utc_now
 from common.model.status import ServiceReport
 from common.process.pulse import Pulse
 from common.statefile import StateFile
 from common.store import changes, keys
-from common.store.connection import Server, StoreUnavailable
+from common.store.connection import StoreUnavailable, node_server
 from common.store.node import NodeStore
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,7 @@ class Service:
         self.name = name
         self.settings = settings
         self.pulse = pulse
-        self.store = NodeStore(Server(settings.node_redis_url, "--redis-url"), settings.node_name)
-        self.store_trouble: str | None = None
+        self.store = NodeStore(node_server(settings), settings.node_name)
         self._started = time.monotonic()
         self._outage_logged = False
         self._wake = threading.Event()
@@ -89,6 +89,7 @@ class Service:
         A step that wants to run sooner than the next tick returns the seconds to wait.
         """
         changes.follow(self.store, follow, self.wake)
+        may_refuse = self.pulse.first
         while True:
             self.pulse.beat()
             self._wake.clear()
@@ -97,7 +98,10 @@ class Service:
                 pause = step()
                 self.flush()
                 self._note_store(None)
-            except StoreUnavailable as error:
+                may_refuse = False
+            except (StoreUnavailable, UserError) as error:  # UserError: a schema that is not ours
+                if may_refuse and isinstance(error, UserError):
+                    raise
                 self._note_store(str(error))
                 pause = RETRY_SECONDS
             self._wake.wait(TICK_SECONDS if pause is None else min(pause, TICK_SECONDS))
@@ -134,7 +138,6 @@ class Service:
         self.wake()
 
     def _note_store(self, trouble: str | None) -> None:
-        self.store_trouble = trouble
         if trouble is None and self._outage_logged:
             self._outage_logged = False
             log.info("Redis answers again")

@@ -8,7 +8,9 @@ from typing import Any
 from common.model.event import Event
 from common.store import keys
 from common.store.connection import Server
+from common.store.job_queue import forget_queue
 from common.store.keys import Key
+from common.store.mirror import MIRRORED
 from common.store.node import View, check_schema, queue_reads, replies, server_time
 
 STALE_SECONDS = 10.0
@@ -51,6 +53,17 @@ class Fleet:
                 contents = itertools.islice(results, len(wanted))
                 views[node] = View(dict(zip(wanted, contents, strict=True)))
         return views
+
+    def forget(self, node: str) -> None:
+        """Remove a node's mirror and its queue."""
+        self.read([node])
+        names = [keys.SCHEMA, keys.EVENTS.name, keys.DIGESTS.name, *(key.name for key in MIRRORED)]
+        with self.server.guarded() as client:
+            pipe = client.pipeline()
+            pipe.delete(*(keys.full_name(node, name) for name in names))
+            forget_queue(pipe, node)
+            pipe.zrem(keys.NODES, node)
+            pipe.execute()
 
     def events(
         self, nodes: Sequence[str], cursors: dict[str, str], most: int

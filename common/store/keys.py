@@ -13,6 +13,7 @@ from common.model.device import Device, Inventory
 from common.model.event import Event
 from common.model.health import Health
 from common.model.holds import Holds
+from common.model.orders import Order
 from common.model.pools import Applied
 from common.model.readings import Readings
 from common.model.status import NodeStatus, ServiceReport
@@ -115,6 +116,7 @@ class Stream(Generic[R]):
 DEVICES = Table("devices", Device)
 HEALTH = Table("health", Health)
 ALLOCATIONS = Table("allocations", Allocation)
+JOBS = Table("jobs", Order)
 STATUS = Value("status", NodeStatus)
 EVENTS = Stream("events", Event, cap=1000)
 
@@ -126,4 +128,9 @@ HOLDS = Value("holds", Holds)
 ADVERTISED = Value("advertised", Advertised)
 CLAIMS = Stream("claims", Claim, cap=1000)
 LEDGER = Value("ledger", LedgerState)
+LABELS = Value("labels", dict[str, str])
+ANNOUNCED = Value("announced", str)  # the last event that was sent to Kubernetes
 SERVICES = Table("services", ServiceReport)  # each service writes its own field
+
+# Only in the cluster Redis.
+DIGESTS = Value("digests", dict[str, str])

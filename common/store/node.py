@@ -55,7 +55,8 @@ class NodeStore:
                 pipe.setnx(keys.full_name(self.node, keys.SCHEMA), keys.SCHEMA_VERSION)
             for key, raw in contents:
                 if (raw or None) != (present.raw[key] or None):
-                    self._replace(pipe, key, raw)
+                    queue_write(pipe, self.node, key, raw)
+                    pipe.publish(self.name(key), "")
             pipe.execute()
 
     def append(self, stream: Stream[R], records: Sequence[R]) -> None:
@@ -96,14 +97,14 @@ class NodeStore:
         check_schema(schema, f"node {self.node} in Redis at {self.server.address}")
         return schema is not None, View(dict(zip(wanted, contents, strict=True)))
 
-    def _replace(self, pipe: Pipeline, key: Key[Any], raw: Any) -> None:
-        name = self.name(key)
-        pipe.delete(name)
-        if raw and isinstance(key, Table):
-            pipe.hset(name, mapping=raw)
-        elif raw:
-            pipe.set(name, raw)
-        pipe.publish(name, "")
+
+def queue_write(pipe: Pipeline, node: str, key: Key[Any], raw: Any) -> None:
+    name = keys.full_name(node, key.name)
+    pipe.delete(name)
+    if raw and isinstance(key, Table):
+        pipe.hset(name, mapping=raw)
+    elif raw:
+        pipe.set(name, raw)
 
 
 def queue_reads(pipe: Pipeline, node: str, wanted: Sequence[Key[Any]]) -> None:

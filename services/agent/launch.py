@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from types import FrameType, ModuleType
 from typing import NoReturn
 
-from common.config.limits import require_socket_path, require_writable_folder
+from common.config.limits import require_writable_folder
+from common.config.passwords import read_password
 from common.config.settings import Settings
 from common.errors import UserError
 from common.hardware.detect import prepare_hardware
@@ -19,7 +20,7 @@ from common.process.logs import configure_logging
 from common.process.pulse import Pulse
 from common.process.service import FreshProcessNeeded, Service
 from common.statefile import refuse_newer_files
-from common.store.connection import Server, StoreUnavailable
+from common.store.connection import StoreUnavailable, cluster_server, node_server
 from common.store.node import NodeStore
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,10 @@ def _module(name: str) -> ModuleType:
 
 def prepare(settings: Settings, roles: Sequence[str], services: Sequence[str]) -> list[int]:
     """Import the services, refuse bad input before anything starts, and take the roles' locks."""
-    if settings.redis_url is None:
-        require_socket_path(settings.redis_socket, "--state-dir")
-    server = Server(settings.node_redis_url, "--redis-url (REDIS_URL)", timeout=0.1)
+    server = node_server(settings, timeout=0.1)
+    cluster_server(settings)  # only its URL is checked: a node needs nothing of that server
+    if settings.redis_password_file:
+        read_password(settings.redis_password_file)
     require_writable_folder(settings.state_dir, "--state-dir")
     refuse_newer_files(settings.state_dir)
     locks = [become_only(role, settings.state_dir) for role in roles]
@@ -78,7 +80,7 @@ def run_service(name: str, settings: Settings, pulse: Pulse) -> int:
 def run_alone(name: str, settings: Settings) -> NoReturn:
     configure_logging(settings, name)
     prepare(settings, [name], [name])
-    pulse = Pulse()
+    pulse = Pulse(first=True)
     status = run_service(name, settings, pulse)
     if status == EXIT_FRESH:
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -117,7 +117,7 @@ def _trial(program: Path, data: Path) -> Iterator[Server | str | None]:
         )
         try:
             deadline = time.monotonic() + LOAD_SECONDS
-            while process.poll() is None and not server.answers() and time.monotonic() < deadline:
+            while process.poll() is None and server.trouble() and time.monotonic() < deadline:
                 time.sleep(0.005)
             output.seek(0)
             lines = output.read().decode(errors="replace").splitlines()

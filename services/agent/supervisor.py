@@ -33,7 +33,7 @@ class Child:
     main: Callable[[Pulse], int]
     beats: bool = True
     pid: int | None = None
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Pulse = field(default_factory=lambda: Pulse(first=True))
     started: float = 0.0
     due: float = 0.0
     failures: int = 0
@@ -45,7 +45,7 @@ class Supervisor:
         self._private_descriptors = private_descriptors
 
     def run(self) -> None:
-        """Until a stop signal, or a child's refusal, which is raised."""
+        """Until a stop signal, or a refusal at a child's first start, which is raised."""
         signals = STOP_SIGNALS | {signal.SIGCHLD}
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         try:
@@ -105,9 +105,11 @@ class Supervisor:
 
     def _reap(self) -> None:
         for child, status in self._ended():
-            if status == EXIT_REFUSED:
+            if status == EXIT_REFUSED and child.pulse.first:
                 raise UserError(child.pulse.refusal)
-            if status == EXIT_FRESH:
+            if status == EXIT_REFUSED:
+                self._failed(child, f"could not start ({child.pulse.refusal})")
+            elif status == EXIT_FRESH:
                 child.pulse, child.due = Pulse(child.pulse.restarts), child.started + 0.1
             elif status < 0:
                 self._failed(child, f"was killed by signal {-status} ({signal.strsignal(-status)})")

@@ -18,7 +18,7 @@ from common.hardware.simulator.machine import Machine
 from common.kube.standin import AdmissionError, Pod, StandInKubelet
 from common.process.lifetime import die_with
 from common.store import keys
-from common.store.connection import Server, StoreUnavailable
+from common.store.connection import StoreUnavailable, node_server
 from common.store.node import NodeStore
 from common.store.program import fetch_redis_server
 from services.cli.output import Failure
@@ -60,7 +60,7 @@ class Demo:
         )
         self._agent = _start_agent(settings, self.log)  # forks, so before gRPC has threads
         self._kubelet = StandInKubelet(settings.kubelet_dir, settings.pod_logs_dir)
-        self._store = NodeStore(Server(settings.node_redis_url, "TMPDIR"), settings.node_name)
+        self._store = NodeStore(node_server(settings), settings.node_name)
 
     def play(self) -> None:
         self._say(f"1. Start the agent and its Redis on {SIMULATION}, beside a stand-in kubelet")

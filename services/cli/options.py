@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +30,21 @@ output_option = click.option(
 )
 
 
+node_filter = click.option("--node", multiple=True, help="Only this node; may be repeated.")
+watch_option = click.option("-w", "--watch", is_flag=True, help="Go on printing as things change.")
+
+
+def _hide_passwords(flags: dict[str, str | None]) -> None:
+    """Start again with any URL that has a password in its variable, where `ps` does not show it."""
+    words = sys.orig_argv[1:]
+    for name, url in flags.items():
+        if name.endswith("_url") and url and re.search(r"://[^/]*:.*@|password=", url):
+            os.environ[OPTIONS[name].variable] = url
+            words = [word.replace(url, "") for word in words]
+    if words != sys.orig_argv[1:]:
+        os.execv(sys.executable, [sys.executable, *words])
+
+
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Give a command these settings' flags, or all, and pass it `settings`."""
     names = names or tuple(OPTIONS)
@@ -36,6 +53,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def resolved(**arguments: Any) -> Any:
             flags = {name: arguments.pop(name) for name in names}
+            _hide_passwords(flags)
             return command(settings=resolve_settings(flags, os.environ), **arguments)
 
         decorated: Command = resolved
@@ -52,3 +70,13 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
         return decorated
 
     return decorate
+
+
+with_redis = with_settings(
+    "cluster_redis_url",
+    "cluster_redis_password_file",
+    "redis_url",
+    "redis_password_file",
+    "state_dir",
+    "node_name",
+)

@@ -1,5 +1,7 @@
 """Commands that start processes."""
 
+from pathlib import Path
+
 import click
 
 from common.config.settings import Settings
@@ -52,7 +54,7 @@ def demo(output: str) -> None:
 
 @click.group()
 def redis() -> None:
-    """Get or run the node's Redis."""
+    """Get or run a Redis server."""
 
 
 @redis.command()
@@ -72,6 +74,23 @@ def serve(settings: Settings) -> None:
     from services.agent.node_redis import serve_alone
 
     serve_alone(settings)
+
+
+@redis.command(context_settings={"ignore_unknown_options": True})
+@click.option(
+    "--passwords-dir",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="A folder with the files agent, admin and reader, as a mounted Secret has.",
+)
+@click.option("--bind", default="127.0.0.1", help="The address to listen on (127.0.0.1).")
+@click.option("--port", type=click.IntRange(0, 65535), default=6379, help="The port (6379).")
+@click.argument("extra", nargs=-1, type=click.UNPROCESSED, metavar="[REDIS-SERVER OPTIONS]")
+def serve_cluster(passwords_dir: Path, bind: str, port: int, extra: tuple[str, ...]) -> None:
+    """Run the cluster Redis, with a user for agents, for admins and for readers."""
+    from services.agent.cluster_redis import become_cluster_redis
+
+    become_cluster_redis(passwords_dir, bind, port, list(extra))
 
 
 COMMANDS = [agent, demo, redis, *map(_service_command, _SERVICES)]

@@ -147,4 +147,15 @@ def unload_driver(settings: Settings, output: str) -> None:
     say(output, "the driver is gone")
 
 
+@sim.command()
+@click.option("--pods/--no-pods", default=True, help="Let made-up pods come and go (the default).")
+@with_settings("kubelet_dir")
+@output_option
+def kubelet(settings: Settings, output: str, pods: bool) -> None:
+    """Run a stand-in kubelet in an empty folder. It starts no containers."""
+    from services.cli.churn import run_kubelet
+
+    run_kubelet(settings, pods, lambda message: say(output, message))
+
+
 COMMANDS = [sim]

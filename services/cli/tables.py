@@ -72,6 +72,25 @@ def allocations_table(rows: list[Row]) -> str:
     return table(headers, lines)
 
 
+def jobs_table(rows: list[Row]) -> str:
+    headers = ("NODE", "ID", "ACTION", "GPU", "AUTHOR", "AGE", "STATE", "STEP", "NOTE")
+    lines = (
+        [
+            row["node"],
+            row["id"],
+            row["action"],
+            row["arguments"].get("gpu"),
+            row["author"],
+            age(row["created"]),
+            row["state"],
+            None if row["finished"] else row["step"],
+            row["result"] or (row["waiting_for"] and f"waiting for {row['waiting_for']}"),
+        ]
+        for row in rows
+    )
+    return table(headers, lines)
+
+
 def event_line(row: Row) -> str:
     time = f"{row['time']:%Y-%m-%dT%H:%M:%SZ}"
     return printable(

@@ -6,12 +6,10 @@ from typing import Any
 import click
 
 from common.config.settings import Settings
-from services.cli.options import Command, output_option, with_settings
-
-with_redis = with_settings("redis_url", "state_dir")
+from services.cli.options import Command, node_filter, output_option, watch_option, with_redis
 
 _FILTERS = {
-    "node": click.option("--node", multiple=True, help="Only this node; may be repeated."),
+    "node": node_filter,
     "namespace": click.option("-n", "--namespace", help="Only this namespace."),
     "pod": click.option("--pod", help="Only the pod of this name."),
     "resource": click.option("--resource", help="Only this resource, as in nvidia.com/microgpu."),
@@ -20,8 +18,11 @@ _FILTERS = {
 
 def _view(*filters: str) -> Callable[[Command], click.Command]:
     def decorate(function: Command) -> click.Command:
-        watch = click.option("-w", "--watch", is_flag=True, help="Go on printing as things change.")
-        for option in (output_option, watch, *(_FILTERS[name] for name in reversed(filters))):
+        for option in (
+            output_option,
+            watch_option,
+            *(_FILTERS[name] for name in reversed(filters)),
+        ):
             function = option(function)
         return click.command()(with_redis(function))
 

@@ -24,16 +24,37 @@ WATCH_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Listing:
-    keys: tuple[keys.Key[Any], ...]
-    rows: Callable[[Presence, View, Filters], Iterator[Row]]
+    read: Callable[[Fleet, list[Presence], Filters], list[Row]]
     table: Callable[[list[Row]], str]
     noun: str
 
 
-_ALL = (keys.STATUS, keys.DEVICES, keys.ALLOCATIONS)
-STATUS = Listing(_ALL, rows.status_rows, tables.status_table, "nodes")
-DEVICES = Listing((*_ALL, keys.HEALTH), rows.device_rows, tables.devices_table, "devices")
-ALLOCATIONS = Listing(_ALL, rows.allocation_rows, tables.allocations_table, "allocations")
+def _node_by_node(
+    rows_of: Callable[[Presence, View, Filters], Iterator[Row]], *wanted: keys.Key[Any]
+) -> Callable[[Fleet, list[Presence], Filters], list[Row]]:
+    def read(fleet: Fleet, nodes: list[Presence], filters: Filters) -> list[Row]:
+        views = fleet.read([presence.node for presence in nodes], *wanted)
+        return [row for node in nodes for row in rows_of(node, views[node.node], filters)]
+
+    return read
+
+
+def _job_rows(fleet: Fleet, nodes: list[Presence], filters: Filters) -> list[Row]:
+    from services.cli.jobs import all_orders, row_of  # it loads RQ, which no other view needs
+
+    stale = {presence.node: presence.stale for presence in nodes}
+    return [row_of(node, o) | {"stale": stale[node]} for node, o in all_orders(fleet, list(stale))]
+
+
+_BASIC = (keys.STATUS, keys.DEVICES, keys.ALLOCATIONS)
+STATUS = Listing(_node_by_node(rows.status_rows, *_BASIC), tables.status_table, "nodes")
+DEVICES = Listing(
+    _node_by_node(rows.device_rows, *_BASIC, keys.HEALTH), tables.devices_table, "devices"
+)
+ALLOCATIONS = Listing(
+    _node_by_node(rows.allocation_rows, *_BASIC), tables.allocations_table, "allocations"
+)
+JOBS = Listing(_job_rows, tables.jobs_table, "jobs")
 
 
 def show(listing: Listing, settings: Settings, filters: Filters, output: str, watch: bool) -> None:
@@ -41,8 +62,7 @@ def show(listing: Listing, settings: Settings, filters: Filters, output: str, wa
 
     def once(fleet: Fleet, nodes: list[Presence]) -> None:
         nonlocal shown
-        views = fleet.read([presence.node for presence in nodes], *listing.keys)
-        found = [row for p in nodes for row in listing.rows(p, views[p.node], filters)]
+        found = listing.read(fleet, nodes, filters)
         comparable = [{**row, "silent_seconds": None} for row in found]
         if comparable == shown:
             return
@@ -83,7 +103,7 @@ def show_events(settings: Settings, filters: Filters, output: str, watch: bool, 
 def _repeat(
     once: Callable[[Fleet, list[Presence]], None], settings: Settings, filters: Filters, watch: bool
 ) -> None:
-    with open_fleet(settings) as fleet:
+    with open_fleet(settings, filters.node) as fleet:
         once(fleet, chosen_nodes(fleet, filters.node))
         trouble = None
         while watch:

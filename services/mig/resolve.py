@@ -1,7 +1,8 @@
 """Put each device in its pool. Pure."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
+from common.model.allocation import Allocation
 from common.model.device import Device, Epoch
 from common.model.pools import Applied, Assignment, Pool
 
@@ -36,3 +37,13 @@ def resolve(
         else:
             left_out[device.id] = "no pool in the config picks it"
     return Applied(assignments, left_out), moving
+
+
+def used_under_another_name(applied: Applied, allocations: Iterable[Allocation]) -> dict[str, str]:
+    """Devices to hold for pods that another plugin, or a config now forgotten, has served."""
+    return {
+        entry.device: f"{entry.namespace}/{entry.pod} still has it as {entry.resource}"
+        for entry in allocations
+        if entry.device in applied.assignments
+        and applied.assignments[entry.device].resource != entry.resource
+    }

@@ -2,19 +2,40 @@
 
 import time
 
+from msgspec.structs import replace
+
 from common.config.pools_file import read_pools
 from common.config.settings import Settings
 from common.errors import NewerFormat, UserError
+from common.model.advertised import Advertised
 from common.model.allocation import LedgerState
 from common.model.holds import Holds
 from common.model.pools import Pool
 from common.process.service import Service
 from common.store import keys
-from services.mig.resolve import resolve
-from services.mig.state import WorkerState, state_file, with_holds
+from common.store.connection import cluster_server, node_server
+from common.store.job_queue import JobQueue
+from common.store.node import View
+from services.mig.desk import Desk, Scene
+from services.mig.intake import SERVER_SECONDS, Intake
+from services.mig.notice import SchedulerNotice
+from services.mig.orders import driver
+from services.mig.orders.cordon import CORDON
+from services.mig.orders.runner import Runner
+from services.mig.resolve import resolve, used_under_another_name
+from services.mig.state import WorkerState, state_file
 
-INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.LEDGER)
+INPUT_KEYS = (
+    keys.INVENTORY,
+    keys.DEVICES,
+    keys.ADVERTISED,
+    keys.LEDGER,
+    keys.ALLOCATIONS,
+    keys.LABELS,
+)
 CONFIG = "config"  # the owner of holds that a change of config needs
+EARLIER_POD = "earlier-pod"
+FIRST_LEDGER_SECONDS = 2.0
 
 
 def check(settings: Settings) -> None:
@@ -24,45 +45,109 @@ def check(settings: Settings) -> None:
 
 
 def run(service: Service) -> None:
-    service.loop(Worker(service).step, follow=INPUT_KEYS)
+    desk, settings = Desk(service), service.settings
+    worker = Worker(desk)
+    # The node's own queue is how orders arrive while the cluster Redis is down.
+    for server in (node_server(settings, SERVER_SECONDS), cluster_server(settings, SERVER_SECONDS)):
+        if server:
+            Intake(desk, JobQueue(server, settings.node_name)).start()
+    service.loop(worker.step, follow=INPUT_KEYS)
 
 
 class Worker:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._file = state_file(service.settings)
-        self._state = service.load(self._file) or WorkerState()
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._service = desk.service
         self._pools = self._read_config()
-        self._holds_changed = time.monotonic()
+        self._runner = Runner(desk)
+        self._notice = SchedulerNotice(desk)
+        self._holds: Holds | None = None
+        self._first_look: float | None = None
+        self._was_released = desk.state.lease is not None
 
     def _read_config(self) -> tuple[Pool, ...] | None:
-        path = self._service.settings.config
+        path, last_good = self._service.settings.config, self._desk.state.pools
         try:
             return read_pools(path) if path else None
         except UserError as error:
-            if self._state.pools is None or isinstance(error, NewerFormat):
+            if last_good is None or isinstance(error, NewerFormat):
                 raise
             self._service.warning("config", f"{error}; the last good config is in use")
-            return self._state.pools
+            return last_good
 
-    def step(self) -> None:
+    def step(self) -> float | None:
+        if self._desk.is_new:
+            self._take_back_cordons()
         view = self._service.store.read(*INPUT_KEYS)
-        inventory, ledger = view[keys.INVENTORY], view[keys.LEDGER] or LedgerState()
-        devices = view[keys.DEVICES]
+        scene = self._scene(view)
+        if scene is None:
+            return None
+        if self._desk.scene is None and scene.ledger.epoch != scene.inventory.epoch:
+            # Pods may have these devices under another name, which the first ledger will show.
+            self._first_look = self._first_look or time.monotonic()
+            if time.monotonic() - self._first_look < FIRST_LEDGER_SECONDS:
+                return 0.1
+        self._desk.show(scene)
+        if (labels := view[keys.LABELS] if self._desk.api else {}) is not None:
+            self._desk.update(lambda state: driver.follow_labels(state, labels))
+        self._runner.advance(scene)
+        self._desk.update(lambda state: self._apply_config(state, scene))
+        self._publish(self._desk.state, scene)
+        self._warn_of_idle_pools(scene)
+        return None
+
+    def _take_back_cordons(self) -> None:
+        """Our file is lost, but Redis may still have what it held."""
+        holds = self._service.store.read(keys.HOLDS)[keys.HOLDS]
+        cordons = tuple(hold for hold in (holds.holds if holds else ()) if hold.owner == CORDON)
+        self._desk.update(lambda state: replace(state, holds=cordons))
+        self._desk.is_new, self._notice = False, SchedulerNotice(self._desk)
+
+    def _scene(self, view: View) -> Scene | None:
+        inventory, devices, old = view[keys.INVENTORY], view[keys.DEVICES], self._desk.scene
         if inventory is None or not inventory.nodes.keys() <= devices.keys():
-            return
-        old = self._state
-        confirmed = {hold.device for hold in old.holds if hold.id in ledger.confirmed_holds}
-        pools = self._pools or (Pool(inventory.default_resource),)
-        free = confirmed.difference(ledger.busy)
-        applied, moving = resolve(pools, devices, inventory.epoch, old.applied, free)
-        state = self._state = WorkerState(
-            self._pools, applied, with_holds(old.holds, CONFIG, moving)
-        )
-        if state != old:
-            self._holds_changed = time.monotonic()
-        self._service.save(self._file, state)
+            return None
+        advertised = view[keys.ADVERTISED] or (old.advertised if old else Advertised())
+        # An absent ledger confirms no hold, so nothing is taken for free on its word.
+        ledger = view[keys.LEDGER] or LedgerState()
+        return Scene(inventory, devices, advertised, ledger, view[keys.ALLOCATIONS])
+
+    def _apply_config(self, state: WorkerState, scene: Scene) -> WorkerState:
+        confirmed = {hold.device for hold in state.holds if hold.id in scene.ledger.confirmed_holds}
+        pools = self._pools or (Pool(scene.inventory.default_resource),)
+        free = confirmed.difference(scene.ledger.busy)
+        applied, moving = resolve(pools, scene.devices, scene.inventory.epoch, state.applied, free)
+        state = replace(state, pools=self._pools, applied=applied).with_holds(CONFIG, moving)
+        if scene.ledger.epoch:
+            reasons = used_under_another_name(applied, scene.allocations.values())
+            state = state.with_holds(EARLIER_POD, reasons)
+        return driver.hold_all_while_released(state, scene)
+
+    def _warn_of_idle_pools(self, scene: Scene) -> None:
+        devices = [device for device in scene.devices.values() if not device.partitioned]
+        idle = [pool.resource for pool in self._pools or () if not any(map(pool.picks, devices))]
+        message = f"the config picks no device of this node for {', '.join(idle)}"
+        self._service.warning("pools", message if idle and devices else None)
+
+    def _publish(self, state: WorkerState, scene: Scene) -> None:
+        passed = self._notice.passed(state.holds, state.applied, scene)
+        all_held = set(state.holds_of(driver.DRIVER).values()).issubset(passed)
+        boot, old = scene.inventory.epoch.boot, self._holds
+        holds = Holds(boot, time.monotonic(), passed, state.lease if all_held else None)
+        if old is None or replace(old, changed=holds.changed) != holds:
+            self._holds = holds
+        self._tell_of_release(state)
         self._service.store.publish(
-            keys.APPLIED.holding(applied),
-            keys.HOLDS.holding(Holds(inventory.epoch.boot, self._holds_changed, state.holds)),
+            keys.APPLIED.holding(state.applied),
+            keys.HOLDS.holding(self._holds),
+            keys.JOBS.holding(state.orders),
         )
+
+    def _tell_of_release(self, state: WorkerState) -> None:
+        reasons = "; ".join(state.releases.values())
+        self._service.warning("driver", reasons or None)
+        if reasons and not self._was_released:
+            self._service.event("DriverReleased", reasons)
+        elif self._was_released and not reasons:
+            self._service.event("DriverResumed", "the driver is no longer released")
+        self._was_released = bool(reasons)

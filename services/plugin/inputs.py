@@ -28,9 +28,7 @@ def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
     applied, holds, ledger = view[keys.APPLIED], view[keys.HOLDS], view[keys.LEDGER]
     if inventory and not inventory.nodes.keys() <= devices.keys() & health.keys():
         inventory = None  # a key was deleted or a record spoiled, and the prober will mend it
-    if holds and holds.boot != boot:
-        holds = None
-    if old and holds and old.holds.boot == boot and holds.changed < old.holds.changed:
+    if holds and not holds.is_news(old.holds if old else None, boot):
         holds = None
     if old and not inventory:
         inventory, devices, health = old.inventory, old.devices, old.health

@@ -64,4 +64,4 @@ def _why_unfit(device: Device, inputs: Inputs, boot: str) -> str | None:
         return "it is in MIG mode"
     if inputs.applied.assignments[device.id].epoch != inputs.inventory.epoch:
         return "the config has not been applied to it since the driver was loaded"
-    return None
+    return inputs.inventory.unprepared.get(device.id)

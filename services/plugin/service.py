@@ -94,4 +94,5 @@ class Plugin:
             )
             for resource, units in offer.units.items()
         }
-        return Advertised(resources, offer.withdrawn, offer.effective_holds)
+        seen = tuple(hold.id for hold in offer.inputs.holds.holds)
+        return Advertised(resources, offer.withdrawn, seen, offer.effective_holds)

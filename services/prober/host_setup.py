@@ -22,15 +22,18 @@ class HostSetup:
         self._host = host
         self._done_for: tuple[Mapping[str, Device], Inventory] | None = None
         self._done_at = 0.0
+        self._in_spec: set[str] = set()
+        self._without_spec: list[str] = []
 
-    def keep(self, devices: Mapping[str, Device], inventory: Inventory) -> None:
+    def keep(self, devices: Mapping[str, Device], inventory: Inventory) -> dict[str, str]:
+        """Bring the files up to date, and return the devices that lack theirs, with the reason."""
         now = time.monotonic()
-        if self._done_for == (devices, inventory) and now - self._done_at < CHECK_SECONDS:
-            return
-        self._done_for, self._done_at = (devices, inventory), now
-        self._link(inventory)
-        if self._service.settings.writes_cdi and devices and inventory.driver_version:
-            self._write_spec(devices, inventory, inventory.driver_version)
+        if self._done_for != (devices, inventory) or now - self._done_at > CHECK_SECONDS:
+            self._done_for, self._done_at = (devices, inventory), now
+            self._link(inventory)
+            if self._service.settings.writes_cdi and devices and inventory.driver_version:
+                self._write_spec(devices, inventory, inventory.driver_version)
+        return dict.fromkeys(self._without_spec, "its CDI spec cannot be written")
 
     def _link(self, inventory: Inventory) -> None:
         trouble = None
@@ -56,6 +59,8 @@ class HostSetup:
             if not path.exists() or path.read_bytes() != spec:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(path, spec)
+            self._in_spec = set(devices)
         except (OSError, DriverError) as error:
             trouble = f"cannot write the CDI spec {path}: {error}"
+        self._without_spec = [id for id in devices if id not in self._in_spec]
         self._service.problem("cdi", trouble)

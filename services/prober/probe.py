@@ -1,5 +1,6 @@
 """A driver call that is repeated on a thread of its own, so that a hang stops nothing else."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Generic, TypeVar
 
 from common.hardware.backend import DriverError
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -53,6 +55,9 @@ class Probe(Generic[T]):
                 result = self._call()
             except DriverError as error:
                 result = error.with_traceback(None)
+            except Exception as error:  # one odd card must not cost the node the others
+                log.exception("a probe failed")
+                result = DriverError(f"reading it failed: {error!r}", "report this, with the log")
             before = self.result()
             self._result, self._busy_since = result, None
             self._on_result(before, result)

@@ -3,11 +3,14 @@
 import time
 from collections import Counter
 
+from msgspec.structs import replace
+
 from common.config.limits import require_writable_folder
 from common.config.settings import Settings
 from common.hardware.backend import Card
 from common.hardware.detect import find_backend, find_host
 from common.model.device import Epoch, Inventory
+from common.model.holds import Holds
 from common.model.record import utc_now
 from common.process.service import FreshProcessNeeded, Service
 from common.statefile import StateFile
@@ -27,37 +30,56 @@ def check(settings: Settings) -> None:
 
 
 def run(service: Service) -> None:
-    service.loop(Prober(service).step, follow=[keys.INVENTORY])
+    service.loop(Prober(service).step, follow=[keys.HOLDS])
 
 
 class Prober:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._started = time.monotonic()
+        self._opened = 0.0
         self._host = find_host(service.settings)
         self._backend = find_backend(service.settings)
         self._setup = HostSetup(service, self._backend, self._host)
         self._file = StateFile(service.settings.state_dir / "prober.json", Survey)
         self._survey = carry_over(service.load(self._file), self._epoch(), utc_now())
-        self._driver = DriverWatch(self._backend, service.settings.driver_timeout, service.wake)
+        self._holds: Holds | None = None
+        self._driver: DriverWatch | None = None
 
     def step(self) -> float | None:
-        age = time.monotonic() - self._started
         if self._epoch() != self._survey.epoch:
             raise FreshProcessNeeded("the driver was loaded or unloaded")
-        if self._driver.library_is_stale and age > STALE_LIBRARY_SECONDS:
-            raise FreshProcessNeeded("the driver's library does not match its kernel module")
-
-        sighting = self._driver.look()
-        before, self._survey = self._survey, update(self._survey, sighting, utc_now())
-        self._tell(before, sighting)
-        if sighting.links is None and sighting.trouble is None and age < FIRST_ANSWERS_SECONDS:
-            return 0.1
         try:
-            self._publish(sighting)
-        finally:
-            self._service.save(self._file, self._survey)
+            self._follow_lease()
+        finally:  # without Redis too, so that faults are noted while it is away
+            sighting = self._look()
+        waited = time.monotonic() - self._opened > FIRST_ANSWERS_SECONDS
+        if self._driver and sighting.links is None and sighting.trouble is None and not waited:
+            return 0.1
+        self._publish(sighting)
         return None
+
+    def _follow_lease(self) -> None:
+        holds = self._service.store.read(keys.HOLDS)[keys.HOLDS]
+        if holds and holds.is_news(self._holds, self._survey.epoch.boot):
+            self._holds, self._survey = holds, replace(self._survey, lease=holds.lease)
+
+    def _look(self) -> Sighting:
+        sighting = Sighting(None, None, None, None, ())
+        if self._driver is None and self._survey.lease is None:
+            timeout, self._opened = self._service.settings.driver_timeout, time.monotonic()
+            self._driver = DriverWatch(self._backend, timeout, self._service.wake)
+        if self._driver:
+            sighting = self._driver.look()
+        before, self._survey = self._survey, update(self._survey, sighting, utc_now())
+        self._service.save(self._file, self._survey)
+        self._tell(before, sighting)
+        if self._driver and self._survey.lease:
+            # Only a new process is sure to have neither the library nor a call into it.
+            raise FreshProcessNeeded("the driver is to be released")
+        stale = self._driver and self._driver.library_is_stale
+        if stale and time.monotonic() - self._opened > STALE_LIBRARY_SECONDS:
+            raise FreshProcessNeeded("the driver's library does not match its kernel module")
+        return sighting
 
     def _epoch(self) -> Epoch:
         return Epoch(self._host.boot_id(), self._backend.driver_load())
@@ -69,10 +91,11 @@ class Prober:
             default_resource=self._backend.default_resource,
             runtime=self._backend.runtime(),
             driver_version=sighting.version,
+            lease=survey.lease,
             nodes={id: nodes for card in survey.cards.values() for id, nodes in card.nodes.items()},
             links=survey.links,
         )
-        self._setup.keep(devices, inventory)  # first, so that no device is offered without its spec
+        inventory = replace(inventory, unprepared=self._setup.keep(devices, inventory))
         cards = (card for card in (sighting.cards or {}).values() if isinstance(card, Card))
         self._service.store.publish(
             keys.INVENTORY.holding(inventory),
@@ -88,6 +111,9 @@ class Prober:
             service.problem("driver", str(trouble) if trouble else none_found)
         silent = unidentified(self._survey, sighting).items()
         service.warning("unidentified", "; ".join(f"GPU {i}: {t}" for i, t in silent) or None)
+        cards = (card for card in (sighting.cards or {}).values() if isinstance(card, Card))
+        deaf = ", ".join(card.devices[0].label for card in cards if not card.sends_signals)
+        service.warning("signals", f"GPU {deaf} sends no error events" if deaf else None)
 
         old_devices, devices = before.devices(), self._survey.devices()
         for id, device in (old_devices | devices).items():

@@ -33,6 +33,7 @@ class Survey(Record, frozen=True):
     epoch: Epoch
     cards: dict[str, KnownCard] = {}
     links: Links = {}
+    lease: str | None = None  # kept, so that a fresh prober does not open the library before asking
 
     def devices(self) -> dict[str, Device]:
         every = (device for card in self.cards.values() for device in card.devices)
@@ -46,7 +47,7 @@ class Survey(Record, frozen=True):
 def carry_over(saved: Survey | None, epoch: Epoch, now: datetime) -> Survey:
     """What still holds of a survey that an earlier process made."""
     if saved is None or saved.epoch.boot != epoch.boot:
-        return Survey(epoch)
+        return Survey(epoch, lease=saved.lease if saved else None)
     if saved.epoch == epoch:
         return saved
     unseen = Health("unhealthy", now, "the driver was reloaded", "wait for discovery")
@@ -54,7 +55,7 @@ def carry_over(saved: Survey | None, epoch: Epoch, now: datetime) -> Survey:
         uuid: KnownCard(card.devices[:1], {uuid: card.nodes[uuid]}, unseen)
         for uuid, card in saved.cards.items()
     }
-    return Survey(epoch, cards, saved.links)
+    return Survey(epoch, cards, saved.links, saved.lease)
 
 
 def update(survey: Survey, sighting: Sighting, now: datetime) -> Survey:
@@ -79,7 +80,7 @@ def update(survey: Survey, sighting: Sighting, now: datetime) -> Survey:
             trouble = verdict.trouble if verdict else silence
             health = _health(trouble, known, now) if trouble else known.health
             cards[uuid] = replace(known, health=health, verdict=verdict)
-    return Survey(survey.epoch, cards, _merged(survey.links, sighting.links or {}))
+    return replace(survey, cards=cards, links=_merged(survey.links, sighting.links or {}))
 
 
 def unidentified(survey: Survey, sighting: Sighting) -> dict[int, Trouble]:

@@ -9,16 +9,17 @@ from common.config.settings import Settings
 from common.kube import kubelet_files
 from common.kube.api import find_api_server
 from common.kube.pod_resources import KubeletUnavailable, PodResources
-from common.kube.watch import PodWatch
+from common.kube.watch import LabelWatch, PodWatch
 from common.model.advertised import Advertised
 from common.model.allocation import Allocation, Claim, LedgerState
-from common.model.device import Device
+from common.model.device import Device, Epoch
+from common.model.pods import PodName
 from common.model.record import utc_now
 from common.process.service import Service
 from common.store import keys
 from common.store.node import View
 from services.reclaimer.confirm import confirmed, shown_since
-from services.reclaimer.evidence import Sight
+from services.reclaimer.evidence import KubeletRun, Memory, Sight
 from services.reclaimer.reconcile import Ledger, Scope, reconcile
 
 INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED)
@@ -42,18 +43,22 @@ class Reclaimer:
         self._ledger: Ledger | None = None
         self._scope = Scope()
         self._devices: Mapping[str, Device] = {}
+        self._epoch: Epoch | None = None
         self._cursor: str | None = None
         self._shown_holds: dict[str, float] = {}
         self._looked_at = 0.0
         self._pods: PodWatch | None = None
+        self._labels: LabelWatch | None = None
         if api := find_api_server(service.settings):
             self._pods = PodWatch(api, service.settings.node_name, service.wake)
+            self._labels = LabelWatch(api, service.settings.node_name, service.wake)
             self._pods.start()
+            self._labels.start()
 
     def step(self) -> float | None:
         time.sleep(max(0, self._looked_at + EAGER_SECONDS - time.monotonic()))
         store = self._service.store
-        ledger = self._ledger or Ledger(store.read(keys.ALLOCATIONS)[keys.ALLOCATIONS])
+        ledger = self._ledger or self._stored_ledger()
         # The order matters: each source is read after those whose news it must already hold.
         view = store.read(*INPUT_KEYS)
         claims, self._cursor = store.entries(keys.CLAIMS, self._cursor)
@@ -64,12 +69,21 @@ class Reclaimer:
         self._ledger = reconcile(ledger, sight, self._scope, utc_now())
         allocations = self._ledger.allocations
         self._tell(ledger.allocations, allocations)
+        run = self._ledger.memory.run
         state = LedgerState(
+            epoch=self._epoch,
+            listed_by=run.id if run.has_listed.issuperset(_pods_of(allocations)) else "",
             busy=tuple(sorted(self._ledger.busy_devices())),
             init_units=tuple(sorted({u for a in allocations.values() if a.init for u in a.units})),
             confirmed_holds=confirmed(self._shown_holds, sight.now),
         )
-        store.publish(keys.ALLOCATIONS.holding(allocations), keys.LEDGER.holding(state))
+        labels = self._labels.labels if self._labels else None
+        store.publish(
+            keys.ALLOCATIONS.holding(allocations),
+            keys.LEDGER.holding(state),
+            keys.LABELS.holding(labels),
+        )
+        self._service.warning("api", self._api_trouble())
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
@@ -79,11 +93,27 @@ class Reclaimer:
             return EAGER_SECONDS
         return POLL_SECONDS if state.busy else None
 
+    def _stored_ledger(self) -> Ledger:
+        view = self._service.store.read(keys.ALLOCATIONS, keys.LEDGER)
+        allocations, state = view[keys.ALLOCATIONS], view[keys.LEDGER] or LedgerState()
+        return Ledger(
+            allocations, memory=Memory(KubeletRun(state.listed_by, _pods_of(allocations)))
+        )
+
+    def _api_trouble(self) -> str | None:
+        if self._pods and self._pods.trouble:
+            return f"cannot watch pods: {self._pods.trouble}"
+        if self._labels and self._labels.trouble:
+            return f"cannot watch the node: {self._labels.trouble}"
+        if self._labels and self._labels.node_is_missing:
+            return f"Kubernetes has no node {self._service.settings.node_name}; check --node-name"
+        return None
+
     def _follow_scope(self, view: View, advertised: Advertised) -> None:
         resources = self._scope.resources.union(advertised.resources)
         serving = self._scope.serving
-        if view[keys.INVENTORY]:  # otherwise Redis was wiped, and what we knew still holds
-            self._devices = view[keys.DEVICES]
+        if inventory := view[keys.INVENTORY]:  # if not, Redis was wiped; what we knew still holds
+            self._epoch, self._devices = inventory.epoch, view[keys.DEVICES]
             serving = frozenset(id for id, health in view[keys.HEALTH].items() if health.serves)
         self._scope = Scope(resources, frozenset(self._devices), serving)
 
@@ -106,8 +136,6 @@ class Reclaimer:
             service.warning("kubelet", unreadable)
         except KubeletUnavailable as error:
             service.warning("kubelet", f"{error}; nothing is released meanwhile")
-        trouble = self._pods.trouble if self._pods else None
-        service.warning("api", trouble and f"cannot watch pods: {trouble}")
         return Sight(
             now=now,
             node=settings.node_name,
@@ -143,6 +171,10 @@ class Reclaimer:
 
     def _label(self, device: str) -> str:
         return self._devices[device].label if device in self._devices else device
+
+
+def _pods_of(allocations: Mapping[str, Allocation]) -> frozenset[PodName]:
+    return frozenset(PodName(entry.namespace, entry.pod) for entry in allocations.values())
 
 
 def _is_another_pod(a: Allocation, b: Allocation) -> bool:

@@ -8,10 +8,14 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 
 from common import VERSION
 from common.config.settings import Settings
+from common.errors import UserError
+from common.kube.api import find_api_server
 from common.model.status import NodeStatus
 from common.process.service import Service
 from common.store import keys
-from common.store.connection import StoreUnavailable
+from common.store.connection import StoreUnavailable, cluster_server
+from services.reporter.couriers import Counts, Courier, Mirror
+from services.reporter.kubernetes_events import KubernetesEvents
 from services.reporter.metrics import METRIC_KEYS, NodeMetrics
 from services.reporter.summary import INPUT_KEYS, summarise
 from services.reporter.web import Reply, WebServer
@@ -26,7 +30,7 @@ def run(service: Service) -> None:
     routes = {"/health": reporter.health, "/ready": reporter.ready, "/metrics": reporter.metrics}
     server = WebServer(service.settings, routes)
     threading.Thread(target=server.serve_forever, args=(60,), daemon=True).start()
-    service.loop(reporter.step, follow=[*INPUT_KEYS, *METRIC_KEYS])
+    service.loop(reporter.step, follow=[*INPUT_KEYS, *METRIC_KEYS, keys.JOBS, keys.EVENTS])
 
 
 def _json(ok: bool, body: object) -> Reply:
@@ -37,6 +41,15 @@ class Reporter:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._latest = NodeMetrics(NodeStatus(False, ("the agent is starting",)), None)
+        # Each on a thread of its own, so that a slow outside costs the node nothing.
+        self._couriers: list[Courier] = []
+        settings = service.settings
+        if cluster := cluster_server(settings):
+            self._couriers.append(Courier(service, "mirror", Mirror(service.store, cluster).copy))
+        if api := find_api_server(settings):
+            self._couriers.append(Courier(service, "events", KubernetesEvents(service, api).send))
+            if settings.warn_scheduler:
+                self._couriers.append(Courier(service, "counts", Counts(service, api).follow))
 
     def step(self) -> None:
         store = self._service.store
@@ -45,10 +58,12 @@ class Reporter:
             status = summarise(view, time.monotonic(), VERSION)
             store.publish(keys.STATUS.holding(status))
             store.beat()
-        except StoreUnavailable as error:
+        except (StoreUnavailable, UserError) as error:
             self._latest = NodeMetrics(NodeStatus(False, (str(error),)), None)
             raise
         self._latest = NodeMetrics(status, view)
+        for courier in self._couriers:
+            courier.nudge()
 
     def health(self) -> Reply:
         """Only a stuck supervisor fails this: a restart of the pod would mend nothing else."""

@@ -8,14 +8,21 @@ from common.model.status import NODE_SERVICES, NodeStatus, ServiceReport, Servic
 from common.store import keys
 from common.store.node import View
 
-INPUT_KEYS = (keys.SERVICES, keys.INVENTORY, keys.DEVICES, keys.APPLIED, keys.ADVERTISED)
+INPUT_KEYS = (
+    keys.SERVICES,
+    keys.INVENTORY,
+    keys.DEVICES,
+    keys.APPLIED,
+    keys.ADVERTISED,
+    keys.HOLDS,
+)
 SILENCE_SECONDS = 8.0
 
 
 def summarise(view: View, now: float, version: str) -> NodeStatus:
     reports = view[keys.SERVICES]
     live = {name: r for name, r in reports.items() if abs(now - r.beat) < SILENCE_SECONDS}
-    inventory, devices = view[keys.INVENTORY], view[keys.DEVICES]
+    inventory, devices, holds = view[keys.INVENTORY], view[keys.DEVICES], view[keys.HOLDS]
     applied, advertised = view[keys.APPLIED] or Applied(), view[keys.ADVERTISED] or Advertised()
 
     problems = [
@@ -31,6 +38,10 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
     if not problems and not advertised.resources and not applied.left_out:
         problems.append("no device is advertised yet")
 
+    warnings = [warning for _, report in sorted(live.items()) for warning in report.warnings]
+    warnings += [
+        f"no unit of {name} is left" for name, n in advertised.resources.items() if not n.healthy
+    ]
     withheld = applied.left_out | advertised.withdrawn
     for id, device in devices.items():
         if not (id in applied.assignments or id in withheld or device.partitioned):
@@ -38,12 +49,13 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
     return NodeStatus(
         ready=not problems,
         problems=tuple(problems),
-        warnings=tuple(w for _, report in sorted(live.items()) for w in report.warnings),
+        warnings=tuple(warnings),
         version=version,
         driver_version=inventory.driver_version if inventory else None,
         resources=advertised.resources,
         pools={id: assignment.resource for id, assignment in applied.assignments.items()},
         withheld=dict(sorted(withheld.items())),
+        holds=holds.holds if holds else (),
         services={name: _service_state(name, reports, live) for name in NODE_SERVICES},
     )
 

@@ -6,7 +6,8 @@ import pytest
 
 from common.kube.standin import StandInKubelet
 from tests.support.agent import RESOURCE, Agent
-from tests.support.waiting import wait_until_equal
+from tests.support.cluster_redis import ClusterRedis
+from tests.support.waiting import wait_for, wait_until_equal
 
 
 class Node(Agent):
@@ -71,4 +72,19 @@ def node(make_node):
 @pytest.fixture
 def running(node):
     node.start().wait_for_healthy(4)
+    return node
+
+
+@pytest.fixture
+def cluster_redis(folder):
+    server = ClusterRedis(folder).start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def joined(node, cluster_redis):
+    """Running, and mirrored to the cluster Redis."""
+    node.start(**cluster_redis.variables("agent")).wait_for_healthy(4)
+    wait_for("the mirror", lambda: cluster_redis.keys(node.name).status().get("ready"))
     return node

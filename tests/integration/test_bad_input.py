@@ -28,7 +28,9 @@ def refusal(result, status=2):
         (["--node-name", "a}b\nc"], {}, "lower-case letters"),
         (["--redis-url", "http://:hunter2@localhost"], {}, "is not a Redis URL; give unix://"),
         (["--redis-url", "redis://:hunter2@localhost:port"], {}, "is not a Redis URL"),
-        (["--redis-url", "redis://localhost?colour=red"], {}, "has a wrong option"),
+        (["--redis-url", "redis://localhost?colour=red"], {}, "that is wrong; remove it"),
+        ([], {"CLUSTER_REDIS_URL": "redis://hunter2/x@localhost"}, "percent-encode"),
+        (["--redis-password-file", "/proc/none"], {}, "cannot read the password file"),
         (["--state-dir", "/tmp/" + "s" * 100], {}, "give a shorter --state-dir"),
         (["--kubelet-dir", "/tmp/" + "k" * 80], {}, "give a shorter --kubelet-dir"),
         (["--state-dir", "/proc/none"], {}, "cannot write to /proc/none"),
@@ -79,7 +81,10 @@ def test_a_newer_schema_is_refused_untouched(running):
         return {key: running.redis.dump(key) for key in running.redis.scan_iter()}
 
     running.redis.set(running.key("schema"), 2)
-    assert running.process.wait(30) == 2
+    wait_for("/ready to say why", lambda: "has format 2" in running.get("/ready")[1])
+    assert len(running.admit("served-all-the-same").units) == 1
+    running.stop()
+    assert running.spawn("agent").wait(30) == 2
     assert "has format 2" in running.log.read_text().splitlines()[-1]
     running.spawn("redis", "serve")
     wait_for("Redis", running.redis.ping)

@@ -91,3 +91,11 @@ def test_an_append_only_file_that_is_only_cut_short_is_used(running):
     with next(running.state_dir.glob("redis/*/*.aof")).open("ab") as file:
         file.write(b"*3\r\n$3\r\nSE")
     assert running.start().redis.get("kept") == "1"
+
+
+def test_a_pod_that_finished_while_the_agent_was_down_is_released(running):
+    pod = running.admit("a")
+    running.wait_for_true_ledger()
+    running.stop()
+    running.kubelet.finish(pod)
+    running.start().wait_for_true_ledger()

@@ -119,3 +119,38 @@ def test_a_new_config_moves_a_gpu_only_after_its_pod_ends(running):
     running.stop()
     running.start().wait_for_healthy(4, "nvidia.com/gpu")
     assert "line 2: unknown key 'pool'" in running.cli("status")
+
+
+def test_a_gpu_in_use_under_a_forgotten_name_is_not_offered_again(running):
+    pod = running.admit("a")
+    config = running.folder / "config.yaml"
+    config.write_text("version: 1\npools: [{resource: a.com/b}, {resource: a.com/c, devices: 9}]")
+    running.stop()
+    for path in running.state_dir.glob("*.json"):
+        path.unlink()
+    shutil.rmtree(running.state_dir / "redis")
+    running.start(CONFIG_FILE=config).wait_for_healthy(3, "a.com/b")
+    first = running.kubelet.plugins["a.com/b"].lists[0]
+    assert [device.ID for device in first.devices if device.health == "Unhealthy"] == pod.units
+    wait_for(
+        "a warning", lambda: "picks no device of this node for a.com/c" in str(running.status())
+    )
+    running.kubelet.delete(pod)
+    running.wait_for_healthy(4, "a.com/b")
+
+
+def test_a_device_without_a_cdi_spec_is_not_offered(node):
+    node.start(CDI_ENABLED="true")
+    (node.folder / "cdi/.micro.device-nvidia.json.tmp").mkdir()  # stops even root from writing
+    node.cli("sim", "mig", 0, "3g.20gb", "3g.20gb")
+    reasons = ["its CDI spec cannot be written"] * 2
+    wait_until_equal(lambda: list(node.status()["withheld"].values()), reasons)
+    node.wait_for_healthy(3)
+
+
+def test_a_library_upgraded_under_a_running_agent_is_noticed(node):
+    node.start(CDI_ENABLED="true")
+    node.cli("sim", "reload-driver", "--library-only", "--version", "590.1")
+    wait_for("the reason", lambda: "different versions" in str(node.status()["problems"]))
+    node.wait_for_healthy(0)
+    assert "libcuda" in (node.folder / "cdi/micro.device-nvidia.json").read_text()

@@ -1,5 +1,6 @@
 import json
 import signal
+import socket
 
 from services.agent.supervisor import pause_after
 from tests.support.agent import SERVICES, is_running
@@ -71,3 +72,15 @@ def test_a_sidecars_redis_is_used(node):
     node.spawn("redis", "serve")
     wait_for("Redis", node.redis.ping)
     assert len(node.start().children()) == 5
+
+
+def test_a_restarted_child_that_cannot_start_does_not_stop_the_plugin(running):
+    plugin, reporter = running.child("plugin"), running.child("reporter")
+    running.process.send_signal(signal.SIGSTOP)
+    reporter.kill()
+    wait_for("the port to be free", lambda: running.get("/health")[0] is None)
+    with socket.create_server(("127.0.0.1", int(running.env["HTTP_PORT"]))):
+        running.process.send_signal(signal.SIGCONT)
+        wait_for("the cause", lambda: "could not start (cannot listen" in running.log.read_text())
+    running.wait_until_ready()
+    assert running.child("plugin") == plugin

@@ -192,3 +192,21 @@ def test_dev_char_links_are_made_and_mended(tmp_path):
     keep_dev_char_links(nodes, Host(mount=tmp_path))
     links = {link.name: str(link.readlink()) for link in (tmp_path / "dev/char").iterdir()}
     assert links == {"1:3": "../nvidia0", "1:5": "../nvidiactl"}
+
+
+@pytest.mark.parametrize("action", [3, 5, 99])
+def test_a_recovery_action_that_we_do_not_act_on_is_no_recovery(action, tmp_path):
+    backend, machine = simulated(tmp_path, "1xt4")
+    with machine.change() as state:
+        state.gpus[0].recovery_action = action
+    assert backend.inspect(0).recovery == "unknown"
+
+
+def test_a_mig_gpu_that_tells_neither_its_memory_nor_its_errors_still_serves(tmp_path, monkeypatch):
+    for call in ("GetMemoryInfo_v2", "GetMemoryInfo", "RegisterEvents"):
+        monkeypatch.delitem(abi.FUNCTIONS, f"nvmlDevice{call}")
+    backend, machine = simulated(tmp_path, "1xa30")
+    with machine.change() as state:
+        actions.partition(state, 0, ["2g.12gb"])
+    card = backend.inspect(0)
+    assert (card.devices[1].profile, card.sends_signals) == ("2g.12gb", False)

@@ -3,12 +3,14 @@
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
-from common.hardware.backend import Card, DriverError, DriverFiles
-from common.hardware.nvidia.calls import optional, translated
+from common.hardware.backend import Card, DriverError, DriverFiles, StaleLibrary
+from common.hardware.nvidia.calls import is_absent, optional, translated
 from common.hardware.nvidia.container_files import driver_files
 from common.hardware.nvidia.discovery import VENDOR, inspect_gpu
 from common.hardware.nvidia.files import DriverTree
@@ -31,6 +33,7 @@ class NvidiaBackend:
         self.default_resource = f"{domain}/microgpu"
         self._tree = tree
         self._load = load
+        self._library: Path | None = None
         self._event_set: Any = None
         # By handle, so that an event names its GPU even when that GPU answers no call.
         self._watched: dict[int | None, Device] = {}
@@ -44,7 +47,7 @@ class NvidiaBackend:
         )
 
     def open(self) -> str:
-        library = self._tree.library()
+        library = self._library = self._tree.library()
         try:
             # pynvml would search the loader's path only, which holds no driver container's root.
             pynvml.nvmlLib = self._load(str(self._tree.host.seen(library)))
@@ -57,6 +60,8 @@ class NvidiaBackend:
             return str(pynvml.nvmlSystemGetDriverVersion())
 
     def count(self) -> int:
+        if self._tree.library() != self._library:  # an upgrade; new containers get the new one
+            raise StaleLibrary("the driver's library was replaced", "reload the driver")
         with translated("counting GPUs"):
             return int(pynvml.nvmlDeviceGetCount())
 
@@ -64,8 +69,7 @@ class NvidiaBackend:
         with translated("reading the GPU"):
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             card = inspect_gpu(handle, index, self._tree)
-            self._watch(handle, card.devices[0])
-            return card
+            return replace(card, sends_signals=self._watch(handle, card.devices[0]))
 
     def links(self, devices: Sequence[Device]) -> dict[str, dict[str, int]]:
         with translated("reading the topology"):
@@ -90,14 +94,20 @@ class NvidiaBackend:
     def driver_files(self, version: str) -> DriverFiles:
         return driver_files(self._tree, version)
 
-    def _watch(self, handle: Any, gpu: Device) -> None:
-        if _address(handle) in self._watched or self._event_set is None:
-            return
+    def _watch(self, handle: Any, gpu: Device) -> bool:
+        """Register for the GPU's events, unless that is done. False if it will send none."""
+        address = _address(handle)
+        if address in self._watched:
+            return True
         wanted = _EVENTS & (optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0)
-        self._watched[_address(handle)] = gpu  # first, since an event may follow at once
+        if not wanted or self._event_set is None:
+            return False
+        self._watched[address] = gpu  # first, since an event may follow at once
         try:
-            if wanted:
-                optional(pynvml.nvmlDeviceRegisterEvents, handle, wanted, self._event_set)
-        except pynvml.NVMLError:
-            del self._watched[_address(handle)]
+            pynvml.nvmlDeviceRegisterEvents(handle, wanted, self._event_set)
+        except pynvml.NVMLError as error:
+            del self._watched[address]
+            if is_absent(error):
+                return False
             raise
+        return True

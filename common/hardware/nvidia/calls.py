@@ -30,12 +30,16 @@ _MEANINGS = {
 }
 
 
+def is_absent(error: Any) -> bool:
+    return error.value in _ABSENT
+
+
 def optional(call: Callable[..., Any], *arguments: Any) -> Any:
     """The call's value, or None where the card has none."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _ABSENT:
+        if is_absent(error):
             return None
         raise
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.hardware.backend import DriverFiles, FileMount
+from common.hardware.backend import DriverError, DriverFiles, FileMount
 from common.hardware.nvidia.files import MULTIARCH_FOLDER, DriverTree
 
 _PROGRAMS = (
@@ -24,6 +24,8 @@ _LOADER_FOLDERS = (f"/{MULTIARCH_FOLDER}", "/usr/lib64")
 
 def driver_files(tree: DriverTree, version: str) -> DriverFiles:
     libraries = _libraries(tree, version)
+    if not libraries:
+        raise DriverError(f"no library of driver {version} is left", "reload the driver")
     toolkit = _toolkit(tree)
     mounts = list(_other_files(tree, version))
     hooks = []

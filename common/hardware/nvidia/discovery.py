@@ -88,6 +88,6 @@ def _instances(handle: Any, gpu: Device) -> Iterator[tuple[Device, Any, int, int
 
 def _recovery(handle: Any) -> Trouble | Literal["not needed", "unknown"]:
     action = field_value(handle, pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
-    if action is None:
-        return "unknown"
-    return RECOVERY_ACTIONS.get(action) or "not needed"
+    if action in RECOVERY_ACTIONS:
+        return RECOVERY_ACTIONS[action]
+    return "not needed" if action == 0 else "unknown"

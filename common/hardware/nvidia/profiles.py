@@ -18,8 +18,10 @@ def profile_names(gpu: Any, total_mib: int) -> dict[int, str]:
         query = pynvml.nvmlDeviceGetGpuInstanceProfileInfo
         if info := optional(query, gpu, enum) or optional(query, gpu, enum, 1):
             given = getattr(info, "name", "").removeprefix("MIG ")
-            computed = computed_name(enum, info.sliceCount, info.memorySizeMB, total_mib)
-            names[info.id] = given or computed
+            whole_mib = max(total_mib, info.memorySizeMB)  # the GPU may refuse to tell its own
+            names[info.id] = given or computed_name(
+                enum, info.sliceCount, info.memorySizeMB, whole_mib
+            )
     return names
 
 

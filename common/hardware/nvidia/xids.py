@@ -2,10 +2,11 @@
 
 from common.model.health import Fault, Trouble
 
-RESET = "reset the GPU, or reload the driver"
+RESET = "reset the GPU, between `microgpu driver release` and `resume`"
 REBOOT = "reboot the node"
 
-# XIDs after which NVIDIA's catalog asks for a reset, a reboot or a repair.
+# XIDs after which NVIDIA's catalog asks for a reset, a reboot or a repair. It does for 109 too,
+# but a workload can cause that one, so there the driver's recovery action decides.
 FATAL_XIDS = {
     46: ("GPU timeout", RESET),
     48: ("double-bit ECC error", RESET),
@@ -15,7 +16,6 @@ FATAL_XIDS = {
     74: ("NVLink error", RESET),
     79: ("the GPU fell off the bus", REBOOT),
     95: ("uncontained memory error", RESET),
-    109: ("context-switch timeout", RESET),
     110: ("security fault", RESET),
     119: ("GSP firmware timeout", RESET),
     120: ("GSP error", RESET),

@@ -1,0 +1,98 @@
+"""An order: what an operator asked a node to do, and how far it has come."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from common.errors import UserError
+from common.model.record import Record
+
+OrderState = Literal["queued", "running", "succeeded", "failed", "refused", "expired", "cancelled"]
+
+CALL_PREFIX = "microgpu."
+DEFAULT_EXPIRY_SECONDS = 600
+OrderId = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,100}\Z")]
+Name = Annotated[str, Meta(min_length=1, max_length=100)]
+Reason = Annotated[str, Meta(max_length=500)]
+
+
+class Order(Record, frozen=True):
+    id: str
+    action: str
+    arguments: dict[str, Any]
+    author: str
+    created: datetime
+    expires: datetime
+    state: OrderState = "queued"
+    step: str = ""
+    waiting_for: str = ""
+    result: str = ""
+    finished: datetime | None = None
+    device: str | None = None  # what `gpu` meant when the order began
+    cancelled_by: str | None = None
+
+    @classmethod
+    def new(cls, id: str, action: str, arguments: Mapping[str, Any], created: datetime) -> "Order":
+        """From parsed arguments, of which the author and the expiry become fields."""
+        own = dict(arguments)
+        author, lifetime = own.pop("author"), timedelta(seconds=own.pop("expires_in"))
+        return cls(id, action, own, author, created, created + lifetime)
+
+    def asks_the_same(self, other: "Order") -> bool:
+        return (self.action, self.arguments) == (other.action, other.arguments)
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("queued", "running")
+
+
+class Arguments(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What every action takes."""
+
+    author: Name = "unknown"
+    expires_in: Annotated[float, Meta(gt=0, le=7 * 86400)] = DEFAULT_EXPIRY_SECONDS
+
+
+class OnGpu(Arguments, frozen=True):
+    gpu: Name | Annotated[int, Meta(ge=0, le=9999)]  # an index, `gpu:instance` or a UUID
+    reason: Reason = ""
+
+
+class OnDriver(Arguments, frozen=True):
+    reason: Reason = ""
+
+
+class OnOrder(Arguments, frozen=True):
+    job: OrderId
+
+
+# The only calls that a node accepts.
+ACTIONS: dict[str, type[Arguments]] = {
+    "cordon": OnGpu,
+    "uncordon": OnGpu,
+    "drain": OnGpu,
+    "driver_release": OnDriver,
+    "driver_resume": OnDriver,
+    "cancel": OnOrder,
+}
+
+
+def parse_arguments(action: str, given: dict[str, Any]) -> Arguments:
+    kind = ACTIONS[action]
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"wrong arguments for {action}: {str(error)[:200]}; "
+            f"it takes {', '.join(kind.__struct_fields__)}"
+        ) from error
+
+
+def parse_order_id(text: str) -> str:
+    try:
+        return str(msgspec.convert(text, OrderId))
+    except msgspec.ValidationError as error:
+        raise UserError("a job ID has 1 to 100 letters, digits, - and _") from error

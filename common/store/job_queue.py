@@ -1,0 +1,176 @@
+"""A node's RQ queue, from the worker's side.
+
+RQ's own worker runs whatever a job names, stops on a malformed one and obeys remote commands, and
+ours is root on a GPU node. So this reads and answers RQ's keys itself; tests hold it to real RQ.
+"""
+
+import base64
+import json
+import os
+import sys
+import time
+import zlib
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+import redis
+from redis.client import Pipeline
+
+from common.errors import UserError
+from common.model.orders import Order
+from common.model.record import utc_now
+from common.store import job_format
+from common.store.connection import Server
+from common.store.node import replies
+
+KEPT_SECONDS = 24 * 3600
+WORKER_SECONDS = 60
+MOST_LISTED = 100
+_KEYS_BY_QUEUE = ("worker", "workers", "finished", "failed", "deferred")
+_SUCCESSFUL, _FAILED = 1, 2  # RQ's result types
+
+
+def queue_name(node: str) -> str:
+    return f"microgpu:{node}"
+
+
+def queue_key(node: str) -> str:
+    return f"rq:queue:{queue_name(node)}"
+
+
+def _job_key(job_id: bytes) -> bytes:
+    return b"rq:job:" + job_id
+
+
+def _rq_time(time: datetime) -> str:
+    return f"{time:%Y-%m-%dT%H:%M:%S.%fZ}"
+
+
+class JobQueue:
+    def __init__(self, server: Server, node: str) -> None:
+        self.server = server
+        self._node = node
+        self._name = queue_name(node)
+        self._key = queue_key(node)
+        self._born = utc_now()
+
+    def announce(self, busy: bool) -> None:
+        """Show the queue and its worker to `rq info`. Repeating it outlasts a wipe."""
+        worker = f"rq:worker:{self._name}"
+        fields: dict[Any, Any] = {
+            "birth": _rq_time(self._born),
+            "last_heartbeat": _rq_time(utc_now()),
+            "queues": self._name,
+            "hostname": self._node,
+            "pid": os.getpid(),
+            "python_version": sys.version.split()[0],
+            "state": "busy" if busy else "idle",
+        }
+        with self.server.guarded() as client:
+            pipe = client.pipeline()
+            pipe.hset(worker, mapping=fields)
+            pipe.expire(worker, WORKER_SECONDS)
+            pipe.sadd("rq:workers", worker)
+            pipe.sadd(f"rq:workers:{self._name}", worker)
+            pipe.sadd("rq:queues", self._key)
+            replies(pipe)
+
+    def peek(self, seconds: float) -> bytes | None:
+        """Wait for a job's ID. It stays in the queue until `remove`, so that a crash loses none."""
+        with self.server.guarded() as client:
+            head: Any = client.blmove(self._key, self._key, seconds, "LEFT", "LEFT")  # type: ignore[arg-type]
+        return None if head is None else bytes(head)
+
+    def read(self, job_id: bytes) -> Order:
+        shown_id, key = job_id[:101].decode(errors="replace"), _job_key(job_id)
+        with self.server.guarded() as client:
+            try:
+                job_format.check_sizes(_field_sizes(client, key))
+            except UserError as error:
+                return job_format.refused(shown_id, str(error), utc_now())
+            values: Any = client.hmget(key, job_format.READ_FIELDS)
+        fields = dict(zip(job_format.READ_FIELDS, values, strict=True))
+        return job_format.order_of(shown_id, fields, utc_now())
+
+    def remove(self, job_id: bytes, order: Order) -> None:
+        """Take a journalled job off the queue, and tell its sender how it stands."""
+        with self.server.guarded() as client:
+            pipe = client.pipeline()
+            pipe.lrem(self._key, 1, job_id)  # type: ignore[arg-type]
+            if client.type(_job_key(job_id)) == b"hash":
+                started: dict[Any, Any] = {"status": "started", "started_at": _rq_time(utc_now())}
+                pipe.hset(_job_key(job_id), mapping=started | {"worker_name": self._name})
+                pipe.expire(_job_key(job_id), 8 * KEPT_SECONDS)  # beyond any order's expiry
+                if not order.is_open:
+                    self._finish(client, pipe, job_id, order)
+            replies(pipe)
+
+    def answer(self, orders: Sequence[Order]) -> None:
+        """Give ended orders' results to those of their jobs that wait in this server."""
+        with self.server.guarded() as client:
+            pipe = client.pipeline(transaction=False)
+            for order in orders:
+                pipe.hmget(_job_key(order.id.encode()), ["status", "worker_name"])
+            for order, fields in zip(orders, replies(pipe), strict=True):
+                if fields == [b"started", self._name.encode()]:
+                    pipe = client.pipeline()
+                    self._finish(client, pipe, order.id.encode(), order)
+                    replies(pipe)
+
+    def _finish(self, client: redis.Redis, pipe: Pipeline, job_id: bytes, order: Order) -> None:
+        self._write_result(pipe, job_id, order)
+        # Releasing them would need the right to enqueue, which a node must not have.
+        reason = "depends_on is not accepted; wait for the first job, then enqueue the next"
+        asking = client.pipeline(transaction=False)
+        asking.srandmember(_job_key(job_id) + b":dependents", MOST_LISTED)
+        for dependent in replies(asking)[0] or ():
+            self._write_result(pipe, dependent, job_format.refused("", reason, utc_now()))
+
+    def _write_result(self, pipe: Pipeline, job_id: bytes, order: Order) -> None:
+        succeeded, results = order.state == "succeeded", b"rq:results:" + job_id
+        status = "finished" if succeeded else "failed"
+        result: dict[Any, Any] = {"type": _SUCCESSFUL if succeeded else _FAILED}
+        if succeeded:
+            result["return_value"] = base64.b64encode(
+                json.dumps(msgspec.to_builtins(order)).encode()
+            )
+        else:
+            text = f"{order.state}: {order.result}"
+            result["exc_string"] = base64.b64encode(zlib.compress(text.encode()))
+        pipe.hset(_job_key(job_id), mapping={"status": status, "ended_at": _rq_time(utc_now())})
+        pipe.xadd(results, result | {"worker_name": self._name}, maxlen=10)
+        pipe.expire(_job_key(job_id), KEPT_SECONDS)
+        pipe.expire(results, KEPT_SECONDS)
+        registry, now = f"rq:{status}:{self._name}", time.time()
+        pipe.zadd(registry, {job_id: now + KEPT_SECONDS})
+        pipe.zremrangebyscore(registry, 0, now)
+
+
+def waiting_orders(server: Server, nodes: Sequence[str]) -> list[tuple[str, Order]]:
+    """Jobs that their nodes have not taken yet, as those nodes would read them."""
+    with server.guarded() as client:
+        pipe = client.pipeline(transaction=False)
+        for node in nodes:
+            pipe.lrange(queue_key(node), 0, MOST_LISTED - 1)
+        queues = zip(nodes, replies(pipe), strict=True)
+    return [(node, JobQueue(server, node).read(id)) for node, ids in queues for id in ids or ()]
+
+
+def forget_queue(pipe: Pipeline, node: str) -> None:
+    name = queue_name(node)
+    pipe.delete(queue_key(node), *(f"rq:{kind}:{name}" for kind in _KEYS_BY_QUEUE))
+    pipe.srem("rq:queues", queue_key(node))
+    pipe.srem("rq:workers", f"rq:worker:{name}")
+
+
+def _field_sizes(client: redis.Redis, key: bytes) -> dict[str, int]:
+    count: Any = client.hlen(key) if client.type(key) in (b"hash", b"none") else None
+    if count is None or count > job_format.MAX_FIELDS:
+        raise UserError("the job's key is not an RQ job; enqueue it with RQ")
+    names: Any = client.hkeys(key)
+    pipe = client.pipeline(transaction=False)
+    for name in names:
+        pipe.hstrlen(key, name)
+    return {n.decode(errors="replace"): size for n, size in zip(names, replies(pipe), strict=True)}

@@ -1,0 +1,65 @@
+"""Copy one node's public keys from its own Redis to the cluster's."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from common.store import keys
+from common.store.node import NodeStore, check_schema, queue_write, replies, server_time
+
+# Each key, with one that its writer never leaves empty. While that is absent the node's Redis has
+# just been wiped, and the copy is left as it is: an empty copy would say "no pods here".
+MIRRORED: dict[keys.Key[Any], keys.Key[Any]] = {
+    keys.DEVICES: keys.INVENTORY,
+    keys.HEALTH: keys.INVENTORY,
+    keys.ALLOCATIONS: keys.LEDGER,
+    keys.JOBS: keys.HOLDS,
+    keys.STATUS: keys.STATUS,
+}
+
+
+def copy_node(source: NodeStore, target: NodeStore, in_full: bool) -> None:
+    """Write what differs, and the heartbeat, in one transaction.
+
+    The copy has a digest of each key, so that finding no change costs no transfer.
+    """
+    schema_key = keys.full_name(target.node, keys.SCHEMA)
+    events_key = target.name(keys.EVENTS)
+    with target.server.guarded() as client:
+        asking = client.pipeline()
+        asking.get(schema_key)
+        asking.get(target.name(keys.DIGESTS))
+        asking.xrevrange(events_key, count=1)
+        asking.time()
+        schema, stored, last_event, clock = replies(asking)
+    check_schema(schema, f"node {target.node} in Redis at {target.server.address}")
+
+    view = source.read(*{*MIRRORED, *MIRRORED.values()})
+    with source.server.guarded() as client:
+        after = b"(" + last_event[0][0] if last_event else b"-"
+        events: Any = client.xrange(source.name(keys.EVENTS), after)
+
+    old = {} if in_full else keys.DIGESTS.decode(stored) or {}
+    present = [key for key, witness in MIRRORED.items() if view.raw[witness] is not None]
+    digests = old | {key.name: _digest(view.raw[key]) for key in present}
+    with target.server.guarded() as client:
+        pipe = client.pipeline()
+        for key in present:
+            if digests[key.name] != old.get(key.name):
+                queue_write(pipe, target.node, key, view.raw[key])
+        if digests != old:
+            pipe.set(target.name(keys.DIGESTS), msgspec.json.encode(digests))
+        if schema is None:
+            pipe.set(schema_key, keys.SCHEMA_VERSION)
+        if last_event is None:
+            pipe.delete(events_key)  # in case it is there, as something other than a stream
+        for event_id, fields in events:
+            pipe.xadd(events_key, fields, id=event_id, maxlen=keys.EVENTS.cap)
+        pipe.zadd(keys.NODES, {target.node: server_time(clock)})
+        pipe.execute()
+
+
+def _digest(raw: Any) -> str:
+    content = sorted(raw.items()) if isinstance(raw, dict) else raw
+    return hashlib.blake2b(msgspec.msgpack.encode(content), digest_size=8).hexdigest()

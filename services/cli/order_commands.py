@@ -1,0 +1,197 @@
+"""Commands that give a node an order, or follow one."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from common.config.settings import Settings
+from common.errors import UserError
+from services.cli.options import Command, node_filter, output_option, watch_option, with_redis
+from services.cli.output import as_json, say, table
+
+if TYPE_CHECKING:
+    from services.cli.jobs import Sending
+
+_node = click.argument("node")
+_gpu = click.argument("gpu")
+_job = click.argument("job_id", metavar="ID")
+_reason = click.option("--reason", help="Why; shown wherever the GPU is.")
+
+
+def order_command(function: Command) -> Command:
+    """Give a command the options of an order, and pass it `sending`."""
+
+    @functools.wraps(function)
+    def command(settings: Settings, output: str, **arguments: Any) -> None:
+        from services.cli.jobs import Sending
+
+        shared = {name: arguments.pop(name) for name in ("wait", "job_id", "author", "expires_in")}
+        function(Sending(settings, output, **shared), **arguments)
+
+    options: list[Callable[[Command], Command]] = [
+        output_option,
+        click.option("--wait/--no-wait", default=True, help="Follow it to its end (the default)."),
+        click.option("--job-id", help="Your own ID. Sending it twice does the order once."),
+        click.option("--author", help="Who gives the order; by default user@host."),
+        click.option("--expires-in", type=float, metavar="SECONDS", help="Its time limit (600)."),
+    ]
+    decorated: Command = command
+    for option in options:
+        decorated = option(decorated)
+    return with_redis(decorated)
+
+
+def _give(sending: "Sending", node: str, action: str, **arguments: Any) -> None:
+    from services.cli.jobs import give_order
+
+    give_order(sending, node, action, **arguments)
+
+
+@click.command()
+@_node
+@_gpu
+@_reason
+@order_command
+def cordon(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
+    """Give no new pod this GPU. Its pods keep running.
+
+    GPU is an index, an instance such as 0:1, or a UUID.
+    """
+    _give(sending, node, "cordon", gpu=gpu, reason=reason)
+
+
+@click.command()
+@_node
+@_gpu
+@_reason
+@order_command
+def uncordon(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
+    """Offer a cordoned GPU again."""
+    _give(sending, node, "uncordon", gpu=gpu, reason=reason)
+
+
+@click.command()
+@_node
+@_gpu
+@_reason
+@order_command
+def drain(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
+    """Cordon a GPU, then evict its pods as their disruption budgets allow."""
+    _give(sending, node, "drain", gpu=gpu, reason=reason)
+
+
+@click.group()
+def driver() -> None:
+    """Let go of a node's driver for an upgrade, and take it up again."""
+
+
+@driver.command()
+@_node
+@_reason
+@order_command
+def release(sending: "Sending", node: str, reason: str | None) -> None:
+    """Withdraw every GPU and close the driver's library. It evicts no pod."""
+    _give(sending, node, "driver_release", reason=reason)
+
+
+@driver.command()
+@_node
+@order_command
+def resume(sending: "Sending", node: str) -> None:
+    """Open the driver and offer the GPUs again."""
+    _give(sending, node, "driver_resume")
+
+
+class _ListsByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        return super().parse_args(
+            ctx, ["list", *args] if bare and not ctx.resilient_parsing else args
+        )
+
+
+@click.group(cls=_ListsByDefault)
+def jobs() -> None:
+    """List, show, wait for and cancel orders."""
+
+
+@jobs.command("list")
+@node_filter
+@watch_option
+@output_option
+@with_redis
+def list_jobs(settings: Settings, output: str, watch: bool, node: tuple[str, ...]) -> None:
+    """List orders, oldest first. This is also what `microgpu jobs` does."""
+    from services.cli import views
+
+    views.show(views.JOBS, settings, views.Filters(node), output, watch)
+
+
+@jobs.command()
+@_job
+@node_filter
+@output_option
+@with_redis
+def show(settings: Settings, output: str, job_id: str, node: tuple[str, ...]) -> None:
+    """Show all of one order."""
+    from services.cli.fleet_access import open_fleet
+    from services.cli.jobs import find_order, row_of
+
+    with open_fleet(settings, node) as fleet:
+        row = row_of(*find_order(fleet, job_id, node))
+    click.echo(as_json(row) if output == "json" else table((), row.items()))
+
+
+@jobs.command()
+@_job
+@node_filter
+@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Stop waiting sooner.")
+@output_option
+@with_redis
+def wait(
+    settings: Settings, output: str, job_id: str, node: tuple[str, ...], timeout: float | None
+) -> None:
+    """Follow an order to its end. It exits 0 only if the order succeeded."""
+    from services.cli.fleet_access import open_fleet
+    from services.cli.jobs import find_order, follow, report
+
+    with open_fleet(settings, node) as fleet:
+        name, order = find_order(fleet, job_id, node)
+        report(name, follow(fleet, name, order, timeout), output)
+
+
+@jobs.command()
+@_job
+@node_filter
+@output_option
+@with_redis
+def cancel(settings: Settings, output: str, job_id: str, node: tuple[str, ...]) -> None:
+    """Stop an order. What it has done stays done."""
+    from services.cli import jobs
+
+    jobs.cancel(jobs.Sending(settings, output), job_id, node)
+
+
+@click.group("node")
+def node_group() -> None:
+    """Manage the nodes that the cluster Redis knows."""
+
+
+@node_group.command()
+@_node
+@output_option
+@with_redis
+def forget(settings: Settings, output: str, node: str) -> None:
+    """Remove a stale node's mirror and queue from the cluster Redis."""
+    from services.cli.fleet_access import chosen_nodes, open_fleet
+
+    with open_fleet(settings) as fleet:
+        if not chosen_nodes(fleet, [node])[0].stale:
+            raise UserError(f"{node} is still reporting, and would come back; stop its agent first")
+        fleet.forget(node)
+    say(output, f"{node} is forgotten", node=node)
+
+
+COMMANDS = [cordon, uncordon, drain, driver, jobs, node_group]

@@ -1,0 +1,79 @@
+"""What the worker's loop, its intakes and its running orders share."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from common.kube.api import find_api_server
+from common.model.advertised import Advertised
+from common.model.allocation import Allocation, LedgerState
+from common.model.device import Device, Inventory
+from common.model.orders import Order
+from common.model.record import utc_now
+from common.process.service import Service
+from services.mig import journal
+from services.mig.state import WorkerState, state_file
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The node as the other services last described it."""
+
+    inventory: Inventory
+    devices: Mapping[str, Device]
+    advertised: Advertised
+    ledger: LedgerState
+    allocations: Mapping[str, Allocation]
+
+    def name_of(self, device: str) -> str:
+        return f"GPU {self.devices[device].label if device in self.devices else device}"
+
+
+class Desk:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.api = find_api_server(service.settings)
+        self.scene: Scene | None = None
+        self.changed = threading.Condition()
+        self._file = state_file(service.settings)
+        saved = service.load(self._file)
+        self.is_new = saved is None
+        self.state = saved or WorkerState()
+
+    def show(self, scene: Scene) -> None:
+        with self.changed:
+            self.scene = scene
+            self.changed.notify_all()
+
+    def update(self, change: Callable[[WorkerState], WorkerState]) -> bool:
+        """Change the state and write it down. False if the disk would not take it."""
+        with self.changed:
+            old, self.state = self.state, change(self.state)
+            saved = self.service.save(self._file, self.state)
+            if self.state != old:
+                self.changed.notify_all()
+                self.service.wake()
+            return saved
+
+    def accept(self, order: Order) -> Order:
+        """Journal a newly arrived order, and return what to tell its sender."""
+        with self.changed:
+            before = self.state.orders
+            orders, answer = journal.take(before, order, utc_now())
+            if not self.update(lambda state: replace(state, orders=orders)) and answer == order:
+                reason = f"{self._file.path} cannot be written; mend the disk, and send it again"
+                answer = journal.ended(order, "refused", reason, utc_now())
+                self.update(lambda state: state.with_order(answer))
+        if not answer.is_open and answer != before.get(order.id):
+            self.tell_of_end(answer)
+        return answer
+
+    def tell_of_end(self, order: Order) -> None:
+        self.service.event(
+            f"Order{order.state.capitalize()}",
+            f"job {order.id} ({order.action}) {order.state}: {order.result}",
+            "normal" if order.state in ("succeeded", "cancelled") else "warning",
+            device=order.device,
+        )

@@ -1,0 +1,83 @@
+"""Warn the scheduler before a hold takes effect.
+
+The kubelet stops giving out a withdrawn unit at once, but tells the scheduler up to 10 s later, and
+fails every pod that is bound on the old count. So the count is lowered first.
+"""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from common.kube.api import ApiError, ApiServer
+from common.kube.node_status import has_unadmitted_pods, lower_allocatable
+from common.model.device import family
+from common.model.holds import Hold
+from common.model.pools import Applied
+from services.mig.desk import Desk, Scene
+
+log = logging.getLogger(__name__)
+
+BINDING_SECONDS = 0.3  # for the scheduler to see the count, and finish the bindings it had begun
+POLL_SECONDS = 0.1
+LONGEST_SECONDS = 5.0  # then the hold goes ahead all the same
+
+
+class SchedulerNotice:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._api = desk.api if desk.service.settings.warn_scheduler else None
+        # A hold from before a restart may be in effect, and must not lapse for a moment.
+        self._passed = {hold.id for hold in desk.state.holds}
+        self._under_way: tuple[threading.Event, set[str], float] | None = None
+
+    def passed(self, holds: Sequence[Hold], applied: Applied, scene: Scene) -> tuple[Hold, ...]:
+        """The holds that may be published. It starts the notice for the others, and never waits."""
+        if self._under_way:
+            done, batch, deadline = self._under_way
+            if done.is_set() or time.monotonic() > deadline:
+                self._passed |= batch
+                self._under_way = None
+        ids = {hold.id for hold in holds}
+        self._passed &= ids
+        if ids != self._passed and not self._under_way:
+            counts = counts_after(holds, applied, scene)
+            if self._api and counts:
+                self._under_way = threading.Event(), ids, time.monotonic() + LONGEST_SECONDS
+                arguments = (self._api, counts, self._under_way[0], self._under_way[2])
+                threading.Thread(target=self._give, args=arguments, daemon=True).start()
+            else:
+                self._passed = ids
+        return tuple(hold for hold in holds if hold.id in self._passed)
+
+    def _give(
+        self, api: ApiServer, counts: dict[str, int], done: threading.Event, deadline: float
+    ) -> None:
+        node = self._desk.service.settings.node_name
+        try:
+            lower_allocatable(api, node, counts)
+            time.sleep(BINDING_SECONDS)
+            while time.monotonic() < deadline:
+                if has_unadmitted_pods(api, node):
+                    time.sleep(POLL_SECONDS)
+                elif lower_allocatable(api, node, counts):  # the kubelet wrote its old count again
+                    time.sleep(BINDING_SECONDS)
+                else:
+                    break
+        except ApiError as error:
+            log.warning("the scheduler was not warned of a hold, so new pods may fail: %s", error)
+        done.set()
+        self._desk.service.wake()
+
+
+def counts_after(holds: Sequence[Hold], applied: Applied, scene: Scene) -> dict[str, int]:
+    """The healthy units that will be left, for each resource that will lose some."""
+    held = {device for hold in holds for device in family(hold.device, scene.devices)}
+    going = held & applied.assignments.keys() - scene.advertised.withdrawn.keys()
+    losses = Counter(applied.assignments[device].resource for device in going)
+    return {
+        resource: max(0, count.healthy - losses[resource])
+        for resource, count in scene.advertised.resources.items()
+        if losses[resource]
+    }

@@ -1,0 +1,91 @@
+"""Cordon, uncordon and drain a GPU."""
+
+from msgspec.structs import replace
+
+from common.model.device import family
+from common.model.holds import Hold
+from common.model.orders import Order
+from services.mig.desk import Scene
+from services.mig.orders.pods import evict_until_free, pods_on
+from services.mig.orders.progress import OrderEnded, Progress
+from services.mig.state import WorkerState
+
+CORDON = "cordon"  # the owner of these holds
+
+
+def _find(order: Order, state: WorkerState, scene: Scene) -> str:
+    wanted = str(order.arguments["gpu"]).strip()
+    if wanted in scene.devices or wanted in state.holds_of(CORDON):  # it may be gone by now
+        return wanted
+    for device in scene.devices.values():
+        if device.label == wanted:
+            return device.id
+    labels = ", ".join(d.label for d in sorted(scene.devices.values(), key=lambda d: d.position))
+    raise OrderEnded(f"this node has no GPU {wanted!r}; it has {labels or 'none'}", "refused")
+
+
+def begin_cordon(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
+    device, why = _find(order, state, scene), order.arguments["reason"]
+    if why or device not in state.holds_of(CORDON):
+        reason = f"cordoned by {order.author}" + (f": {why}" if why else "")
+        state = state.with_hold(CORDON, device, reason)
+    return state.with_order(replace(order, device=device))
+
+
+def begin_uncordon(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
+    device = _find(order, state, scene)
+    return state.with_hold(CORDON, device, None).with_order(replace(order, device=device))
+
+
+def _own_hold(progress: Progress) -> Hold:
+    hold = progress.desk.state.holds_of(CORDON).get(progress.order.device or "")
+    if hold is None:
+        raise OrderEnded("a later order uncordoned the GPU", "cancelled")
+    return hold
+
+
+def follow_cordon(progress: Progress) -> str:
+    def unseen() -> str | None:
+        seen = _own_hold(progress).id in progress.scene.advertised.holds_seen
+        return None if seen else "the plugin to withdraw it"
+
+    progress.step("withdraw")
+    progress.wait(unseen)
+    hold, scene = _own_hold(progress), progress.scene
+    name = scene.name_of(hold.device)
+    progress.desk.service.event("Cordoned", f"{name} is {hold.reason}", device=hold.device)
+    if users := pods_on(family(hold.device, scene.devices), scene):
+        return f"{name} is cordoned; still running on it: {', '.join(map(str, users))}"
+    return f"{name} is cordoned"
+
+
+def follow_uncordon(progress: Progress) -> str:
+    device = progress.order.device or ""
+
+    def unseen() -> str | None:
+        current = {hold.id for hold in progress.desk.state.holds}
+        seen = progress.scene.advertised.holds_seen
+        lifted = [id for id in seen if id.startswith(f"{device}/") and id not in current]
+        return "the plugin to offer it" if lifted else None
+
+    progress.step("offer")
+    progress.wait(unseen)
+    scene = progress.scene
+    name, withdrawn = scene.name_of(device), scene.advertised.withdrawn.get(device)
+    message = f"{name} was uncordoned by {progress.order.author}"
+    progress.desk.service.event("Uncordoned", message, device=device)
+    return f"{name} is uncordoned" + (f", but stays withdrawn: {withdrawn}" if withdrawn else "")
+
+
+def follow_drain(progress: Progress) -> str:
+    follow_cordon(progress)
+    progress.step("evict")
+    device = _own_hold(progress).device
+    try:
+        evicted = evict_until_free(progress, lambda: [_own_hold(progress)])
+    except OrderEnded as end:
+        if device in progress.desk.state.holds_of(CORDON):
+            raise OrderEnded(f"{end}; the GPU stays cordoned", end.state) from end
+        raise
+    pods = f"evicted {', '.join(map(str, evicted))}" if evicted else "no pod had to be evicted"
+    return f"{progress.scene.name_of(device)} is cordoned and empty; {pods}"

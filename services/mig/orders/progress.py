@@ -1,0 +1,63 @@
+"""How a running order waits, shows its step, and learns that it must stop."""
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from common.model.orders import Order, OrderState
+from common.model.record import utc_now
+from services.mig.desk import Desk, Scene
+
+LOOK_SECONDS = 0.5
+
+
+class OrderEnded(Exception):
+    """The order cannot succeed. The message is its result."""
+
+    def __init__(self, result: str, state: OrderState = "failed") -> None:
+        super().__init__(result)
+        self.state = state
+
+
+class Progress:
+    def __init__(self, desk: Desk, order_id: str) -> None:
+        self.desk = desk
+        self._id = order_id
+
+    @property
+    def order(self) -> Order:
+        return self.desk.state.orders[self._id]
+
+    @property
+    def scene(self) -> Scene:
+        assert self.desk.scene, "orders begin only once the node is known"
+        return self.desk.scene
+
+    def step(self, name: str) -> None:
+        self._note(step=name, waiting_for="")
+
+    def wait(self, lacking: Callable[[], str | None]) -> None:
+        """Until `lacking` names nothing more to wait for."""
+        with self.desk.changed:
+            while reason := lacking():
+                self._note(waiting_for=reason)
+                self.check()
+                self.desk.changed.wait(LOOK_SECONDS)
+
+    def pause(self, seconds: float, reason: str) -> None:
+        """Until it is time to try again."""
+        until = time.monotonic() + seconds
+        self.wait(lambda: reason if time.monotonic() < until else None)
+
+    def check(self) -> None:
+        """Raise if the order was cancelled or has expired."""
+        order = self.order
+        waiting = f" while waiting for {order.waiting_for}" if order.waiting_for else ""
+        if order.cancelled_by:
+            raise OrderEnded(f"{order.cancelled_by} cancelled it{waiting}", "cancelled")
+        if utc_now() > order.expires:
+            raise OrderEnded(f"its time ran out{waiting}", "expired")
+
+    def _note(self, **fields: str) -> None:
+        self.desk.update(lambda state: state.with_order(replace(state.orders[self._id], **fields)))

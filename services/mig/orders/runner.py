@@ -1,0 +1,91 @@
+"""Begin queued orders, and give each running one a thread."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from common.model.orders import Order, OrderState
+from common.model.record import utc_now
+from services.mig import journal
+from services.mig.desk import Desk, Scene
+from services.mig.orders import cordon, driver
+from services.mig.orders.progress import OrderEnded, Progress
+from services.mig.state import WorkerState
+
+log = logging.getLogger(__name__)
+
+
+class Action(NamedTuple):
+    begin: Callable[[Order, WorkerState, Scene], WorkerState]
+    follow: Callable[[Progress], str]
+
+
+def _begin_cancel(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
+    target = state.orders.get(order.arguments["job"])
+    if target is None or target.id == order.id:
+        raise OrderEnded(f"this node has no job {order.arguments['job']}", "refused")
+    if not target.is_open:
+        raise OrderEnded(f"job {target.id} has already ended: {target.state}", "refused")
+    return state.with_order(replace(target, cancelled_by=order.author))
+
+
+def _follow_cancel(progress: Progress) -> str:
+    def target() -> Order:
+        return progress.desk.state.orders[progress.order.arguments["job"]]
+
+    progress.wait(lambda: f"job {target().id} to stop" if target().is_open else None)
+    return f"job {target().id} {target().state}: {target().result}"
+
+
+ACTIONS = {
+    "cordon": Action(cordon.begin_cordon, cordon.follow_cordon),
+    "uncordon": Action(cordon.begin_uncordon, cordon.follow_uncordon),
+    "drain": Action(cordon.begin_cordon, cordon.follow_drain),
+    "driver_release": Action(driver.begin_release, driver.follow_release),
+    "driver_resume": Action(driver.begin_resume, driver.follow_resume),
+    "cancel": Action(_begin_cancel, _follow_cancel),
+}
+
+
+class Runner:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._following: set[str] = set()
+
+    def advance(self, scene: Scene) -> None:
+        with self._desk.changed:
+            for id in [id for id, order in self._desk.state.orders.items() if order.is_open]:
+                if self._desk.state.orders[id].state == "queued":
+                    self._begin(id, scene)
+                if self._desk.state.orders[id].is_open and id not in self._following:
+                    self._following.add(id)
+                    threading.Thread(target=self._follow, args=(id,), daemon=True).start()
+
+    def _begin(self, id: str, scene: Scene) -> None:
+        order = replace(self._desk.state.orders[id], state="running")
+        begin = ACTIONS[order.action].begin
+        try:
+            Progress(self._desk, id).check()
+            self._desk.update(lambda state: begin(order, state.with_order(order), scene))
+        except OrderEnded as end:
+            self._end(id, end.state, str(end))
+
+    def _follow(self, id: str) -> None:
+        progress = Progress(self._desk, id)
+        try:
+            self._end(id, "succeeded", ACTIONS[progress.order.action].follow(progress))
+        except OrderEnded as end:
+            self._end(id, end.state, str(end))
+        except Exception as error:  # otherwise it would end the worker at each restart
+            log.exception("job %s failed", id)
+            self._end(id, "failed", f"an internal error, which the log shows: {error!r}")
+
+    def _end(self, id: str, outcome: OrderState, result: str) -> None:
+        with self._desk.changed:
+            order = journal.ended(self._desk.state.orders[id], outcome, result, utc_now())
+            self._desk.update(lambda state: state.with_order(order))
+            self._following.discard(id)
+        self._desk.tell_of_end(order)

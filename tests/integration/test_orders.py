@@ -1,0 +1,167 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.agent import clean_environment
+from tests.support.waiting import wait_for, wait_until_equal
+
+
+def outcome(job):
+    wait_for("the job to end", lambda: job.get_status() in ("finished", "failed"))
+    return job.return_value() or job.latest_result().exc_string
+
+
+def test_the_documented_call_works_without_our_code(joined, cluster_redis):
+    page = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    env = clean_environment() | {"CLUSTER_REDIS_URL": cluster_redis.url("admin")}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, timeout=90)
+    assert (done.stdout, done.stderr) == (b"GPU 3 is cordoned\n", b"")
+
+
+def test_a_cordon_withdraws_one_gpu_and_outlives_everything(joined, cluster_redis):
+    everyone, gpu = joined.healthy(), joined.uuid(2)
+    job = cluster_redis.queue("node1").enqueue("microgpu.cordon", gpu=2, reason="fan", author="ops")
+    result = outcome(job)
+    assert (result["id"], result["state"], result["device"]) == (job.id, "succeeded", gpu)
+    wait_until_equal(joined.healthy, everyone - {gpu})
+
+    joined.redis.flushall()
+    cluster_redis.wipe()
+    joined.process.kill()
+    joined.start().wait_for_healthy(3)
+    first = joined.kubelet.plugins["nvidia.com/microgpu"].lists[0]
+    assert {device.ID for device in first.devices if device.health == "Unhealthy"} == {gpu}
+    mirror = cluster_redis.keys("node1")
+    wait_until_equal(lambda: mirror.status().get("withheld"), {gpu: "cordoned by ops: fan"})
+    assert mirror.table("jobs")[job.id]["result"] == "GPU 2 is cordoned"
+
+    assert "GPU 2 is uncordoned" in cluster_redis.cli("uncordon", "node1", gpu)
+    wait_until_equal(joined.healthy, everyone)
+    wait_for("an event", lambda: joined.events("Uncordoned"))
+
+
+def test_a_cordon_outlives_a_damaged_state_file(running):
+    running.cli("cordon", "node1", 0)
+    running.stop()
+    (running.state_dir / "worker.json").write_text("")
+    running.start().cli("cordon", "node1", 1)
+    assert len(json.loads(running.redis.get(running.key("holds")))["holds"]) == 2
+
+
+def test_orders_take_effect_in_order_and_once(joined, cluster_redis):
+    queue = cluster_redis.queue("node1")
+    joined.stop()
+    queue.enqueue("microgpu.cordon", gpu=0, job_id="once")
+    last = queue.enqueue("microgpu.uncordon", gpu=0)
+    joined.start()
+    outcome(last)
+    finished = wait_for("its end", lambda: joined.table("jobs")["once"]["finished"])
+    outcome(queue.enqueue("microgpu.cordon", gpu=0, job_id="once"))
+    assert "another order" in outcome(queue.enqueue("microgpu.cordon", gpu=1, job_id="once"))
+    assert "another job once" in cluster_redis.cli("cordon", "node1", 1, "--job-id=once", status=2)
+    assert joined.table("jobs")["once"]["finished"] == finished
+    wait_until_equal(lambda: joined.status()["holds"], [])
+
+
+def test_a_waiting_order_shows_why_blocks_no_other_and_can_be_cancelled(joined, cluster_redis):
+    joined.kubelet.stop()
+    drain = cluster_redis.cli("drain", "node1", 0, "--no-wait").strip()
+    assert "GPU 1 is cordoned" in cluster_redis.cli("cordon", "node1", 1)
+    joined.kill("mig")
+    shown = cluster_redis.cli("jobs", "wait", drain, "--timeout", 2, user="reader", status=1)
+    assert "evict: waiting for the kubelet to confirm the hold" in shown
+    assert "the GPU stays cordoned" in cluster_redis.cli("jobs", "cancel", drain)
+    assert (
+        json.loads(cluster_redis.cli("jobs", "show", drain, "-o", "json"))["state"] == "cancelled"
+    )
+    assert "already ended" in cluster_redis.cli("jobs", "cancel", drain, status=1)
+    assert "time ran out" in cluster_redis.cli("drain", "node1", 2, "--expires-in", 2, status=1)
+
+
+def test_an_order_needs_no_cluster_redis_to_finish(joined, cluster_redis):
+    joined.kubelet.stop()
+    drain = cluster_redis.cli("drain", "node1", 0, "--no-wait").strip()
+    wait_for("the order to run", lambda: drain in joined.table("jobs"))
+    cluster_redis.stop()
+    joined.kubelet.start()
+    assert "cordoned and empty" in joined.cli("jobs", "wait", drain)
+
+
+def test_a_job_for_an_absent_node_is_listed_and_can_be_taken_back(joined, cluster_redis):
+    joined.stop()
+    job = cluster_redis.cli("cordon", "node1", 0, "--no-wait").strip()
+    assert re.search(rf"{job} +cordon .* queued", cluster_redis.cli("jobs", user="reader"))
+    assert "out of the queue" in cluster_redis.cli("jobs", "cancel", job)
+    joined.start()
+    cluster_redis.cli("cordon", "node1", 1)
+    assert job not in joined.table("jobs")
+
+
+def test_wrong_orders_and_awkward_text(running):
+    pod = running.admit("a")
+    running.wait_for_true_ledger()
+    assert "it has 0, 1, 2, 3" in running.cli("cordon", "node1", 9, status=1)
+    assert "did you mean node1?" in running.cli("cordon", "node", 0, status=2)
+    assert "length <= 500" in running.cli("cordon", "node1", 0, "--reason", "x" * 501, status=2)
+    assert "no API server" in running.cli("drain", "node1", pod.units[0], status=1)
+    running.cli("cordon", "node1", 3, "--reason", "{a}\x1b[2J\nü%s")
+    wait_for("the reason", lambda: r"{a}\x1b[2J\nü%s" in running.cli("status"))
+    assert "\x1b" not in running.log.read_text() + running.cli("events") + running.cli("devices")
+
+
+def test_a_hold_leaves_an_init_containers_unit_until_its_pod_ends(running):
+    pod = running.admit("a", 0, init_count=1)
+    running.wait_for_true_ledger()
+    assert "still running on it: default/a" in running.cli("cordon", "node1", pod.units[0])
+    assert len(running.healthy()) == 4
+    running.kubelet.delete(pod)
+    running.wait_for_healthy(3)
+
+
+def library_users(node):
+    def has_it(process):
+        try:
+            return any(file.path.endswith("sim/attached") for file in process.open_files())
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process.name() for process in (node.process, *node.children()) if has_it(process)]
+
+
+def test_a_released_driver_stays_closed_until_it_is_resumed(running):
+    running.admit("a")
+    running.wait_for_true_ledger()
+    assert library_users(running) == ["mgpu-prober"]
+    assert "default/a" in running.cli("driver", "release", "node1", "--reason", "upgrade")
+    assert library_users(running) == []
+    running.wait_for_healthy(0)
+
+    running.cli("sim", "unload-driver")
+    running.cli("sim", "reload-driver", "--version", "590.1")
+    running.redis.flushall()
+    running.stop()
+    running.start()
+    assert (library_users(running), running.healthy()) == ([], set())
+    assert "upgrade" in running.cli("status")
+
+    assert "driver 590.1 is in use again" in running.cli("driver", "resume", "node1")
+    running.wait_for_healthy(4)
+    assert library_users(running) == ["mgpu-prober"]
+
+
+def test_rq_info_shows_the_worker_also_after_a_wipe(joined, cluster_redis):
+    def info():
+        command = [Path(sys.executable).with_name("rq"), "info", "--raw"]
+        env = clean_environment() | {"RQ_REDIS_URL": cluster_redis.url("admin")}
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+    cluster_redis.wipe()
+    wait_for("the worker", lambda: "worker microgpu:node1 (node1" in info())
+    outcome(cluster_redis.queue("node1").enqueue("microgpu.cordon", gpu=0))
+    outcome(cluster_redis.queue("node1").enqueue("os.getpid"))
+    assert "queue microgpu:node1 0, 0 executing, 1 finished, 1 failed" in info()
