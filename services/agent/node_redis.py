@@ -108,7 +108,7 @@ def _trial(program: Path, data: Path) -> Iterator[Server | str | None]:
     """
     unix_socket, parent = data.parent / "trial.sock", os.getpid()
     server = Server(f"unix://{quote(str(unix_socket))}", "--state-dir")
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile(dir=data.parent) as output:
         process = subprocess.Popen(
             _command(program, data, unix_socket),
             stdout=output,

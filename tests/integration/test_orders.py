@@ -4,8 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
-
 from tests.support.agent import clean_environment
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -123,22 +121,12 @@ def test_a_hold_leaves_an_init_containers_unit_until_its_pod_ends(running):
     running.wait_for_healthy(3)
 
 
-def library_users(node):
-    def has_it(process):
-        try:
-            return any(file.path.endswith("sim/attached") for file in process.open_files())
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process.name() for process in (node.process, *node.children()) if has_it(process)]
-
-
 def test_a_released_driver_stays_closed_until_it_is_resumed(running):
     running.admit("a")
     running.wait_for_true_ledger()
-    assert library_users(running) == ["mgpu-prober"]
+    assert running.library_users() == ["mgpu-prober"]
     assert "default/a" in running.cli("driver", "release", "node1", "--reason", "upgrade")
-    assert library_users(running) == []
+    assert running.library_users() == []
     running.wait_for_healthy(0)
 
     running.cli("sim", "unload-driver")
@@ -146,12 +134,12 @@ def test_a_released_driver_stays_closed_until_it_is_resumed(running):
     running.redis.flushall()
     running.stop()
     running.start()
-    assert (library_users(running), running.healthy()) == ([], set())
+    assert (running.library_users(), running.healthy()) == ([], set())
     assert "upgrade" in running.cli("status")
 
     assert "driver 590.1 is in use again" in running.cli("driver", "resume", "node1")
     running.wait_for_healthy(4)
-    assert library_users(running) == ["mgpu-prober"]
+    assert running.library_users() == ["mgpu-prober"]
 
 
 def test_rq_info_shows_the_worker_also_after_a_wipe(joined, cluster_redis):

@@ -154,6 +154,17 @@ class Agent(Keys):
 
         return wait_for(f"a {name} process", find)
 
+    def library_users(self):
+        """Our processes that have the simulated driver's library open."""
+
+        def has_it(process):
+            try:
+                return any(file.path.endswith("sim/attached") for file in process.open_files())
+            except psutil.NoSuchProcess:
+                return False
+
+        return [p.name() for p in (self.process, *self.process.children(True)) if has_it(p)]
+
     def kill(self, name):
         """SIGKILL one child, and wait for its successor."""
         victim = self.child(name)

@@ -55,6 +55,9 @@ class Cluster:
     def restart_kubelet(self):
         self._script("restart-kubelet")
 
+    def command(self, *words):
+        return [SCRIPT, "exec", self.dir, *words]
+
     def run(self, *words, stdin=None):
         return self._script("exec", *words, stdin=stdin)
 
@@ -135,7 +138,7 @@ class ClusterAgent(Agent):
 
     def command(self, *words):
         kubeconfig = f"KUBECONFIG={self.env['KUBECONFIG']}"
-        return [SCRIPT, "exec", self.cluster.dir, "env", kubeconfig, MICROGPU, *words]
+        return self.cluster.command("env", kubeconfig, MICROGPU, *words)
 
     def supervisor(self):
         def find():

@@ -1,0 +1,19 @@
+# Prints the GPUs that it was given, and ends: kubectl logs gpu-one-shot
+apiVersion: v1
+kind: Pod
+metadata:
+  name: gpu-one-shot
+spec:
+  restartPolicy: Never
+  containers:
+    - name: main
+      image: debian:bookworm-slim
+      command:
+        - sh
+        - -c
+        - |
+          env | grep -E '^(NVIDIA_VISIBLE_DEVICES|MICROGPU_DEVICE_)'
+          ls /dev/nvidia[0-9]* || exit 1
+          nvidia-smi -L || echo "no nvidia-smi: the GPU is simulated, or neither CDI nor NVIDIA's runtime is in use"
+      resources:
+        limits: {nvidia.com/microgpu: 1}

@@ -1,0 +1,37 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: microgpu-agent
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: microgpu-agent
+rules:
+  - apiGroups: [""] # the ledger
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""] # drain
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [""] # the GPU Operator's pause labels, and the present allocatable
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [""] # WARN_SCHEDULER
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: microgpu-agent
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: microgpu-agent
+subjects:
+  - kind: ServiceAccount
+    name: microgpu-agent

@@ -1,0 +1,220 @@
+"""The shipped manifests and the image built from the Dockerfile, in a real cluster."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.agent import Keys, connect
+from tests.support.cluster import container
+from tests.support.waiting import wait_for, wait_until_equal
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "microgpu/image"
+
+# Run in the cluster's network with the read-only user's password on standard input.
+READER = """
+import sys, time, redis, rq
+from common.kube.pod_resources import PodResources, PodName
+from pathlib import Path
+client = redis.Redis(sys.argv[1], username="reader", password=input())
+kubelet, pod = PodResources(Path("/var/lib/kubelet")), PodName("default", "gpu-long-running")
+deadline = time.monotonic() + 60
+def wait(condition):
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return time.monotonic()
+print("watching", flush=True)
+granted = wait(lambda: getattr(kubelet.list().pods.get(pod), "grants", None))
+shown = wait(lambda: pod.name in str(client.hkeys("microgpu:{node1}:allocations")))
+print(f"MEASURED the reader saw the pod {shown - granted:.2f} s after the kubelet did")
+try:
+    queue = rq.Queue("microgpu:node1", connection=client, serializer="json")
+    queue.enqueue("microgpu.cordon", gpu=0)
+except redis.ResponseError as error:
+    print("refused:", type(error).__name__)
+"""
+
+
+class Installation:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.node = Keys(connect(f"unix://{cluster.dir}/lib/microgpu/redis.sock"), "node1")
+
+    def kubectl(self, *words):
+        return self.cluster.kubectl("-n", "microgpu", *words)
+
+    def microgpu(self, *words, inside="deploy/microgpu-redis"):
+        return self.kubectl("exec", inside, "--", "microgpu", *words)
+
+    def agent_pod(self):
+        (pod,) = self.cluster.get(
+            "-n", "microgpu", "pods", "-l", "app.kubernetes.io/component=agent"
+        )["items"]
+        return pod
+
+    def wait_until_sound(self):
+        self.kubectl("rollout", "status", "daemonset/microgpu-agent", "--timeout=120s")
+
+        def state():
+            status = self.node.status()
+            return status.get("ready"), status.get("warnings")
+
+        wait_until_equal(state, (True, []), 60)
+
+    def mirrored_ledger(self):
+        rows = json.loads(self.microgpu("allocations", "-o", "json"))
+        return {(row["pod"], row["container"], row["device"]) for row in rows}
+
+    def apply_example(self, name):
+        text = (DEPLOY / "examples" / name).read_text()
+        here = text.replace(
+            "debian:bookworm-slim", "localhost/busybox:test"
+        )  # there is no registry
+        self.cluster.kubectl("apply", "-f", "-", stdin=here)
+
+
+@pytest.fixture(scope="module")
+def installed(cluster):
+    assert (CACHE / "microgpu.tar").exists(), "run tests/e2e/build-image, as `make e2e` does"
+    cluster.run("ctr", "-n", "k8s.io", "images", "import", CACHE / "microgpu.tar")
+    cluster.run(DEPLOY / "create-secret")
+    cluster.kubectl("apply", "-k", DEPLOY / "simulator")
+    installation = Installation(cluster)
+    service = cluster.get("-n", "microgpu", "service", "microgpu-redis")
+    installation.address = service["spec"]["clusterIP"]
+    name = "microgpu-redis.microgpu.svc.cluster.local"
+    (cluster.dir / "lib/dns/redis").write_text(f"{installation.address} {name}\n")
+    try:
+        installation.kubectl("rollout", "status", "deployment/microgpu-redis", "--timeout=120s")
+        installation.wait_until_sound()
+        wait_until_equal(cluster.allocatable, 8)
+        yield installation
+    finally:
+        for log in sorted(cluster.dir.glob("log/pods/microgpu_*/*/*.log")):
+            print(log, log.read_text()[-5000:], sep="\n")
+
+
+@pytest.fixture(autouse=True)
+def no_pods_left(cluster):
+    yield
+    cluster.remove_workloads()
+
+
+def test_the_examples_run_and_a_reader_sees_them_but_cannot_enqueue(cluster, installed):
+    template = "go-template={{.data.reader | base64decode}}"
+    password = installed.kubectl("get", "secret", "microgpu-redis", "-o", template)
+    assert "is kept" in cluster.run(DEPLOY / "create-secret")
+    command = cluster.command(sys.executable, "-c", READER, installed.address)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as reader:
+        print(password, file=reader.stdin, flush=True)
+        assert reader.stdout.readline() == "watching\n"
+        installed.apply_example("long-running.yaml")
+        print(seen := reader.stdout.read())
+    assert "saw the pod" in seen
+    assert "refused: NoPermissionError" in seen
+    cluster.wait_for_phase("gpu-long-running", "Running")
+
+    installed.apply_example("one-shot.yaml")
+    cluster.wait_for_phase("gpu-one-shot", "Succeeded")
+    assert "NVIDIA_VISIBLE_DEVICES=GPU-" in cluster.kubectl("logs", "gpu-one-shot")
+    cluster.kubectl("apply", "--dry-run=server", "-f", DEPLOY / "examples/model-server.yaml")
+    cluster.kubectl("apply", "--dry-run=server", "-f", DEPLOY / "examples/runtime-class.yaml")
+    cluster.kubectl("apply", "--dry-run=server", "-k", DEPLOY / "k8s")
+
+
+def test_a_drain_works_under_the_agents_own_rights(cluster, installed):
+    cluster.start_pod("victim")
+    ((_, _, gpu),) = wait_for("the ledger", installed.node.ledger)
+    assert "evicted default/victim" in installed.microgpu("drain", "node1", gpu)
+    wait_for("an Event", lambda: "Evicted" in cluster.kubectl("get", "events"))
+    installed.microgpu("uncordon", "node1", gpu)
+    installed.wait_until_sound()
+    assert "was not warned" not in installed.kubectl("logs", "daemonset/microgpu-agent")
+    account = "--as=system:serviceaccount:microgpu:microgpu-agent"
+    for deed in ("get secrets", "delete pods", "patch nodes", "create pods"):
+        answer = cluster.run("sh", "-c", f"kubectl auth can-i -A {account} {deed} || true")
+        assert answer == "no\n"
+
+
+def test_replacing_the_agent_or_its_sidecar_harms_no_pod_record_or_cordon(cluster, installed):
+    installed.microgpu("cordon", "node1", "7", "--reason", "stays")
+    pods = [
+        cluster.start_pod("plain", container(gpus=2)),
+        cluster.start_pod("init-only", container(gpus=0), initContainers=[container("i", 1, ":")]),
+    ]
+    truth = set().union(*map(cluster.checkpointed, pods))
+    wait_until_equal(installed.node.ledger, truth)
+    lives, records = cluster.lives(), installed.node.table("allocations")
+
+    def delete_the_pod():
+        installed.kubectl("delete", "pod", installed.agent_pod()["metadata"]["name"])
+
+    def roll():
+        old = installed.agent_pod()["metadata"]["name"]
+        installed.kubectl("rollout", "restart", "daemonset/microgpu-agent")
+        installed.kubectl("wait", "--for=delete", f"pod/{old}", "--timeout=60s")
+
+    def kill_the_sidecar():
+        cluster.run("busybox", "kill", "-KILL", installed.node.redis.info()["process_id"])
+        wait_until_equal(restarts, {"agent": 0, "redis": 1})
+
+    def restarts():
+        statuses = installed.agent_pod()["status"]["containerStatuses"]
+        return {status["name"]: status["restartCount"] for status in statuses}
+
+    for upset in (delete_the_pod, roll, kill_the_sidecar):
+        upset()
+        installed.wait_until_sound()
+        wait_until_equal(lambda: len(cluster.offered()), 7)
+        assert installed.node.table("allocations") == records
+        assert installed.mirrored_ledger() == truth
+        assert "stays" in installed.microgpu("status")
+        assert cluster.lives() == lives
+
+
+def test_orders_work_on_the_node_while_the_cluster_redis_is_down(cluster, installed):
+    installed.kubectl("scale", "deployment/microgpu-redis", "--replicas=0")
+    wait_for("a warning", lambda: "cannot send the mirror" in str(installed.node.status()), 60)
+    said = installed.microgpu("cordon", "node1", "6", inside="daemonset/microgpu-agent")
+    assert "GPU 6 is cordoned" in said
+    installed.kubectl("scale", "deployment/microgpu-redis", "--replicas=1")
+    installed.kubectl("rollout", "status", "deployment/microgpu-redis", "--timeout=120s")
+    wait_for("the mirror", lambda: "GPU 6 is withheld" in installed.microgpu("status"))
+
+
+def test_the_image_is_lean_and_its_health_check_works(cluster, installed):
+    def inside(*words):
+        return installed.kubectl("exec", "daemonset/microgpu-agent", "--", *words)
+
+    files = inside("find", "/opt/microgpu/lib", "-name", "*.pyc").split()
+    assert any("services/plugin/__pycache__" in file for file in files)
+    assert not any("rattler" in file for file in files)
+    archive = ["tar", "-xOf", CACHE / "microgpu.tar"]
+    manifest = json.loads(subprocess.check_output([*archive, "manifest.json"]))
+    config = json.loads(subprocess.check_output([*archive, manifest[0]["Config"]]))["config"]
+    check = config["Healthcheck"]["Test"][1:]
+    inside(*check)
+    with pytest.raises(AssertionError, match="ConnectionRefusedError"):
+        inside("env", "HTTP_PORT=1", *check)
+    assert installed.node.redis.config_get("port") == {"port": "0"}
+
+    summary = json.loads(cluster.kubectl("get", "--raw", "/api/v1/nodes/node1/proxy/stats/summary"))
+    for pod in summary["pods"]:
+        for used in pod["containers"] if pod["podRef"]["namespace"] == "microgpu" else ():
+            mib = used["memory"]["workingSetBytes"] / 2**20
+            print(f"MEASURED {pod['podRef']['name']} {used['name']}: {mib:.0f} MiB working set")
+
+
+def test_compose_accepts_its_file_and_ports_are_on_loopback():
+    command = [CACHE / "tools/bin/docker-compose", "-f", DEPLOY / "compose.yaml", "config"]
+    services = json.loads(subprocess.check_output([*command, "--format", "json"]))["services"]
+    assert len(services) == 7
+    assert [port["host_ip"] for s in services.values() for port in s.get("ports", ())] == [
+        "127.0.0.1"
+    ]
