@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
-_BASICS = "+ping +time +multi +exec +discard +select +hello +client|setinfo"
+_BASICS = "+ping +time +multi +exec +discard +select +hello"
 _MIRROR = "+get +set +del +hset +xadd +xrevrange +zadd"
 # A node takes and answers jobs, but has no command that adds one to a queue.
 _INTAKE = "+blmove +lrem +type +hlen +hkeys +hstrlen +hmget +expire +sadd +srandmember"

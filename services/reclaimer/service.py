@@ -64,7 +64,7 @@ class Reclaimer:
         claims, self._cursor = store.entries(keys.CLAIMS, self._cursor)
         advertised = view[keys.ADVERTISED] or Advertised()
         self._follow_scope(view, advertised)
-        sight = self._look(claims, advertised)
+        sight = self._look(ledger, claims, advertised)
 
         self._ledger = reconcile(ledger, sight, self._scope, utc_now())
         allocations = self._ledger.allocations
@@ -117,7 +117,7 @@ class Reclaimer:
             serving = frozenset(id for id, health in view[keys.HEALTH].items() if health.serves)
         self._scope = Scope(resources, frozenset(self._devices), serving)
 
-    def _look(self, claims: list[Claim], advertised: Advertised) -> Sight:
+    def _look(self, ledger: Ledger, claims: list[Claim], advertised: Advertised) -> Sight:
         service, settings = self._service, self._service.settings
         now = self._looked_at = time.monotonic()
         api_pods = self._pods.pods if self._pods else {}
@@ -128,6 +128,8 @@ class Reclaimer:
             unreadable = None
         except kubelet_files.CheckpointUnreadable as error:
             unreadable = f"{error}; the devices of init containers cannot be seen"
+            if isinstance(error.__cause__, FileNotFoundError) and not ledger.busy_devices():
+                checkpoint, unreadable = {}, None  # no plugin has ever registered
         try:
             allocatable = self._kubelet.allocatable_units() if advertised.holds else set()
             listing = self._kubelet.list()

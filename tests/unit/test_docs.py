@@ -12,6 +12,7 @@ from common.model.allocation import Allocation
 from common.model.device import Device
 from common.model.event import Event
 from common.model.health import Health
+from common.model.orders import Order
 from common.model.status import NodeStatus
 from services.cli.main import microgpu
 
@@ -34,7 +35,7 @@ def test_every_command_is_listed():
     assert [name for name in microgpu.commands if f"`{name}" not in page("commands")] == []
 
 
-@pytest.mark.parametrize("record", [Device, Health, Allocation, NodeStatus, Event])
+@pytest.mark.parametrize("record", [Device, Health, Allocation, NodeStatus, Event, Order])
 def test_every_public_field_is_listed(record):
     assert [field for field in record.__struct_fields__ if f"`{field}`" not in page("keys")] == []
 
