@@ -27,7 +27,7 @@ def _pool(item: Item) -> Pool:
     picks = fields.get("devices")
     if picks is None:
         return Pool(_resource(fields["resource"]))
-    names = tuple(pick.text() for pick in (picks.items() if picks.is_list else [picks]))
+    names = tuple(pick.text() for pick in picks.one_or_many())
     return Pool(_resource(fields["resource"]), None if "all" in names else names)
 
 

@@ -102,6 +102,27 @@ class Settings:
     cdi_dir: Path = _option(
         "CDI_DIR", Path("/var/run/cdi"), values.path,
         "Where CDI specs are written.")
+    enable_mig: bool = _option(
+        "ENABLE_MIG", False, values.boolean,
+        "Cut each GPU that has MIG, unless a job or a label has asked for a layout.")
+    mig_profile: str = _option(
+        "MIG_PROFILE", "3g.20gb", str,
+        "The profile for ENABLE_MIG.")
+    mig_instance_count: int = _option(
+        "MIG_INSTANCE_COUNT", 0, values.whole_number(0, 1000),
+        "How many instances ENABLE_MIG makes on each GPU; 0 is as many as fit.")
+    skip_configured: bool = _option(
+        "SKIP_CONFIGURED", True, values.boolean,
+        "Let ENABLE_MIG pass over a GPU that has instances.")
+    mig_config_file: Path | None = _option(
+        "MIG_CONFIG_FILE", None, values.path,
+        "A mig-parted file, whose configs the label nvidia.com/mig.config may name.")
+    mig_strategy: str = _option(
+        "MIG_STRATEGY", "none", values.one_of("none", "single", "mixed"),
+        "Without a config file: single or mixed gives NVIDIA's resource names.")
+    clean_up_pods: bool = _option(
+        "CLEAN_UP_PODS", False, values.boolean,
+        "Evict a controller's pods that the kubelet refused, or whose instance is gone.")
     log_format: str = _option(
         "LOG_FORMAT", "text", values.one_of("text", "json"),
         "text or json.")

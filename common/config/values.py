@@ -17,10 +17,16 @@ def boolean(text: str) -> bool:
     raise ValueError("give true or false")
 
 
-def port(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 5 and 1 <= int(text) <= 65535):
-        raise ValueError("give a port from 1 to 65535")
-    return int(text)
+def whole_number(least: int, most: int, noun: str = "whole number") -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+            raise ValueError(f"give a {noun} from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+port = whole_number(1, 65535, "port")
 
 
 def seconds(text: str) -> float:

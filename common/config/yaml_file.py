@@ -1,16 +1,17 @@
 """Read YAML or JSON as people save it, keeping the line of every value."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
 import yaml
 
+from common.config import values
 from common.errors import UserError
 
 MAX_BYTES = 256 * 1024
-MAX_ITEMS = 1024  # with a fixed depth, this also bounds what aliases can expand to
+MAX_VALUES = 100_000  # with aliases written out
 
 
 @dataclass(frozen=True)
@@ -19,61 +20,127 @@ class Item:
 
     path: Path
     node: yaml.Node
+    lines_before: int = 0  # for a document inside a ConfigMap
 
     def error(self, message: str) -> UserError:
-        return UserError(f"{self.path}, line {self.node.start_mark.line + 1}: {message}")
+        return _error(self.path, self.lines_before + self.node.start_mark.line, message)
 
     @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
+
+    def mentions(self, word: str) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and word in self.node.value
 
     def text(self) -> str:
         if not isinstance(self.node, yaml.ScalarNode) or not self.node.value.strip():
             raise self.error("give a single value here")
         return str(self.node.value).strip()
 
+    def number(self, least: int, most: int) -> int:
+        try:
+            return values.whole_number(least, most)(self.text())
+        except ValueError as error:
+            raise self.error(str(error)) from error
+
+    def boolean(self) -> bool:
+        try:
+            return values.boolean(self.text())
+        except ValueError as error:
+            raise self.error(str(error)) from error
+
     def items(self) -> list["Item"]:
-        if not self.is_list or not 0 < len(self.node.value) <= MAX_ITEMS:
-            raise self.error(f"give a list of 1 to {MAX_ITEMS} items here")
-        return [Item(self.path, node) for node in self.node.value]
+        if not self.is_list or not self.node.value:
+            raise self.error("give a list of at least one item here")
+        return [replace(self, node=node) for node in self.node.value]
+
+    def one_or_many(self) -> list["Item"]:
+        return self.items() if self.is_list else [self]
+
+    def entries(self) -> dict[str, "Item"]:
+        """A mapping with any keys."""
+        return {name: value for name, (_, value) in self._pairs().items()}
 
     def fields(
         self, required: tuple[str, ...], optional: tuple[str, ...] = ()
     ) -> dict[str, "Item"]:
-        known = required + optional
-        if not isinstance(self.node, yaml.MappingNode):
-            raise self.error(f"give the keys {', '.join(known)} here")
-        found = {}
-        for key_node, value_node in self.node.value:
-            key = Item(self.path, key_node)
-            name = key.text()
-            if name in found:
-                raise key.error(f"{name} is given twice; keep one")
+        """A mapping with these keys."""
+        known, pairs = required + optional, self._pairs()
+        for name, (key, _) in pairs.items():
             if name not in known:
-                nearest = get_close_matches(name.lower(), known, n=1) or known
+                nearest = get_close_matches(name.lower()[:80], known, n=1) or known
                 raise key.error(f"unknown key {name[:80]!r}; use {' or '.join(nearest)}")
-            found[name] = Item(self.path, value_node)
         for name in required:
-            if name not in found:
+            if name not in pairs:
                 raise self.error(f"the key {name} is missing; add it")
-        return found
+        return self.entries()
+
+    def embedded(self) -> list["Item"]:
+        """The documents in this value's text, as a ConfigMap holds them."""
+        first_line = self.lines_before + self.node.start_mark.line + 1
+        return _documents(self.path, self.node.value, first_line)
+
+    def _pairs(self) -> dict[str, tuple["Item", "Item"]]:
+        if self.node.tag.endswith(":null"):
+            return {}
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.error("give keys with values here")
+        merged: dict[str, tuple[Item, Item]] = {}
+        own: dict[str, tuple[Item, Item]] = {}
+        for key_node, value_node in self.node.value:
+            key, value = replace(self, node=key_node), replace(self, node=value_node)
+            if key.text() == "<<":
+                for source in value.one_or_many():
+                    merged = source._pairs() | merged
+            elif key.text() in own:
+                raise key.error(f"{key.text()[:80]} is given twice; keep one")
+            else:
+                own[key.text()] = key, value
+        return merged | own
+
+
+def read_documents(path: Path) -> list[Item]:
+    return _documents(path, _read_text(path), 0)
 
 
 def read_document(path: Path) -> Item:
-    text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    documents = read_documents(path)
+    if len(documents) != 1:
+        raise UserError(f"{path} holds {len(documents)} YAML documents; give exactly one")
+    return documents[0]
+
+
+def _error(path: Path, line: int, message: str) -> UserError:
+    return UserError(f"{path}, line {line + 1}: {message}")
+
+
+def _documents(path: Path, text: str, lines_before: int) -> list[Item]:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
         nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: {error.problem}; mend the YAML there") from error
+        line = lines_before + (error.problem_mark.line if error.problem_mark else 0)
+        raise _error(path, line, f"{error.problem}; mend the YAML there") from error
     except (yaml.YAMLError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is not YAML ({cause}); save it as plain text") from error
-    if len(nodes) != 1:
-        raise UserError(f"{path} holds {len(nodes)} YAML documents; give exactly one")
-    return Item(path, nodes[0])
+    _refuse_too_many_values(path, list(nodes))
+    return [Item(path, node, lines_before) for node in nodes]
+
+
+def _refuse_too_many_values(path: Path, pending: list[yaml.Node]) -> None:
+    count = len(pending)
+    while pending:
+        node = pending.pop()
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children = [part for pair in node.value for part in pair]
+        pending += children
+        count += len(children)
+        if count > MAX_VALUES:
+            raise UserError(f"{path} has over {MAX_VALUES} values with its aliases; shorten it")
 
 
 def _read_text(path: Path) -> str:
@@ -81,7 +148,7 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}; check --config") from error
+        raise UserError(f"cannot read {path}: {error.strerror}; check the path") from error
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB; shorten it")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

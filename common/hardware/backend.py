@@ -1,12 +1,14 @@
-"""What the prober needs of a vendor."""
+"""What the prober and the worker need of a vendor."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
 from common.model.device import Device, DeviceNode, Runtime
 from common.model.health import Fault, Trouble
+from common.model.partition import Partitioning
 from common.model.readings import Readings
 from common.model.record import Record
+from common.placement.mig_steps import Step
 
 
 class DriverError(Exception):
@@ -21,6 +23,10 @@ class StaleLibrary(DriverError):
     """The library in this process does not match the driver, and cannot be unloaded."""
 
 
+class ModePending(DriverError):
+    """The new mode is set, and takes effect only after what the trouble names."""
+
+
 class Card(Record, frozen=True):
     """One look at one physical device."""
 
@@ -28,6 +34,7 @@ class Card(Record, frozen=True):
     nodes: dict[str, tuple[DeviceNode, ...]]
     readings: dict[str, Readings]
     recovery: Trouble | Literal["not needed", "unknown"]  # what the driver says it needs
+    partitioning: Partitioning | None = None
     sends_signals: bool = True
 
 
@@ -71,3 +78,9 @@ class Backend(Protocol):
         """Wait for news of a card: its index, and a fault or None for a change of `recovery`."""
 
     def driver_files(self, version: str) -> DriverFiles: ...
+
+    def partitioning(self, gpu: str) -> Partitioning:
+        """Read one GPU without becoming a client of its events, which would block its reset."""
+
+    def take_step(self, gpu: str, step: Step) -> None:
+        """Change the hardware. Only the worker may, under confirmed holds."""

@@ -20,8 +20,8 @@ class Host:
     def read(self, name: str) -> str | None:
         """A small file under the root, such as `proc/devices`; None if it is absent."""
         try:
-            return self.seen(self.root / name).read_text().strip()
-        except (FileNotFoundError, NotADirectoryError):
+            return self.seen(self.root / name).read_text(errors="replace").strip()
+        except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
             return None
 
     def device_number(self, path: Path) -> int | None:

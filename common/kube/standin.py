@@ -48,7 +48,8 @@ class Pod:
 class Connection:
     """The kubelet's side of one plugin's registration."""
 
-    def __init__(self, socket: Path) -> None:
+    def __init__(self, socket: Path, ever_offered: set[str]) -> None:
+        self._ever_offered = ever_offered
         self.client = rpc.Client(socket, rpc.DEVICE_PLUGIN)
         self.options = self.client.call("GetDevicePluginOptions", pb.Empty(), CALL_SECONDS)
         self.lists: list[Any] = []  # the first and the latest
@@ -64,6 +65,7 @@ class Connection:
         try:
             for message in stream:
                 self.lists = [*self.lists[:1], message]
+                self._ever_offered.update(self.healthy())
             self.ended = "the plugin ended the stream"
         except grpc.RpcError as error:
             self.ended = rpc.describe(error)
@@ -73,6 +75,7 @@ class StandInKubelet:
     def __init__(self, kubelet_dir: Path, pod_logs_dir: Path) -> None:
         self.plugins: dict[str, Connection] = {}
         self.pods: dict[PodName, Pod] = {}
+        self.ever_offered: set[str] = set()  # every unit that was sent as healthy
         self.answers_empty = False  # as the real one does while it starts
         self._dir = kubelet_dir
         self._logs = pod_logs_dir
@@ -174,7 +177,7 @@ class StandInKubelet:
         if request.version != rpc.API_VERSION:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"only {rpc.API_VERSION} is served")
         try:
-            connection = Connection(self._plugin_dir / request.endpoint)
+            connection = Connection(self._plugin_dir / request.endpoint, self.ever_offered)
         except grpc.RpcError:
             context.abort(grpc.StatusCode.UNKNOWN, "failed to dial device plugin")
         self.plugins[request.resource_name] = connection

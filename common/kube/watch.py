@@ -120,6 +120,7 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
     metadata, status = item["metadata"], item.get("status") or {}
     # The kubelet knows a static pod by another UID than its mirror's.
     static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+    containers = item["spec"]["containers"] + (item["spec"].get("initContainers") or [])
     started = status.get("startTime")
     return static_uid or metadata["uid"], ApiPod(
         PodName(metadata["namespace"], metadata["name"]),
@@ -127,4 +128,10 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
         terminating="deletionTimestamp" in metadata,
         finished=status.get("phase") in ("Succeeded", "Failed"),
         deleted=deleted,
+        rejected=status.get("reason") == "UnexpectedAdmissionError",
+        controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences") or ())
+        and not static_uid,
+        resources=frozenset(
+            name for c in containers for name in (c.get("resources") or {}).get("limits") or ()
+        ),
     )

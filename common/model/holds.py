@@ -24,6 +24,7 @@ class Holds(Record, frozen=True):
     changed: float  # on the monotonic clock: a restarted Redis may show an older record
     holds: tuple[Hold, ...] = ()
     lease: str | None = None  # while set, the prober keeps the driver's library closed
+    recut: float = 0.0  # when the hardware last changed, on that clock; the prober looks at once
 
     def is_news(self, known: "Holds | None", boot: str) -> bool:
         older = known and known.boot == boot and self.changed < known.changed

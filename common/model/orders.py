@@ -16,6 +16,8 @@ CALL_PREFIX = "microgpu."
 DEFAULT_EXPIRY_SECONDS = 600
 OrderId = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,100}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=100)]
+Gpu = Name | Annotated[int, Meta(ge=0, le=9999)]  # an index, `gpu:instance` or a UUID
+Counts = Annotated[dict[Name, Annotated[int, Meta(ge=0, le=1000)]], Meta(max_length=32)]
 Reason = Annotated[str, Meta(max_length=500)]
 
 
@@ -57,7 +59,7 @@ class Arguments(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class OnGpu(Arguments, frozen=True):
-    gpu: Name | Annotated[int, Meta(ge=0, le=9999)]  # an index, `gpu:instance` or a UUID
+    gpu: Gpu
     reason: Reason = ""
 
 
@@ -69,6 +71,24 @@ class OnOrder(Arguments, frozen=True):
     job: OrderId
 
 
+class OnMig(Arguments, frozen=True):
+    gpus: Annotated[list[Gpu], Meta(min_length=1, max_length=64)] | None = None
+    when_idle: bool = False
+    evict: bool = False
+
+
+class MigApply(OnMig, frozen=True):
+    profiles: Counts | None = None
+    config: Name | None = None
+    layouts: Annotated[dict[Name, Counts | None], Meta(min_length=1, max_length=64)] | None = None
+
+    def __post_init__(self) -> None:
+        if [self.profiles, self.config, self.layouts].count(None) != 2:
+            raise ValueError("give exactly one of profiles, config and layouts")
+        if self.layouts and self.gpus:
+            raise ValueError("layouts names its GPUs, so leave gpus out")
+
+
 # The only calls that a node accepts.
 ACTIONS: dict[str, type[Arguments]] = {
     "cordon": OnGpu,
@@ -76,6 +96,8 @@ ACTIONS: dict[str, type[Arguments]] = {
     "drain": OnGpu,
     "driver_release": OnDriver,
     "driver_resume": OnDriver,
+    "mig_apply": MigApply,
+    "mig_disable": OnMig,
     "cancel": OnOrder,
 }
 

@@ -40,3 +40,6 @@ class ApiPod(Record, frozen=True):
     terminating: bool = False
     finished: bool = False
     deleted: bool = False
+    rejected: bool = False  # by the kubelet, at admission
+    controlled: bool = False
+    resources: frozenset[str] = frozenset()

@@ -1,6 +1,7 @@
 """Which devices serve which Kubernetes resource."""
 
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from common.model.device import Device, Epoch
 from common.model.record import Record
@@ -30,11 +31,19 @@ class Assignment(Record, frozen=True):
     epoch: Epoch
 
 
+class LabelAnswer(Record, frozen=True):
+    """How far the layout that the node's label asks for has come."""
+
+    state: Literal["pending", "success", "failed"]
+    reason: str = ""
+
+
 class Applied(Record, frozen=True):
     """The config as it stands on this node's hardware."""
 
     assignments: dict[str, Assignment] = {}
     left_out: dict[str, str] = {}  # device to reason
+    mig_label: LabelAnswer | None = None
 
 
 def device_of(unit: str) -> str:

@@ -14,6 +14,7 @@ from common.model.event import Event
 from common.model.health import Health
 from common.model.holds import Holds
 from common.model.orders import Order
+from common.model.partition import Partitioning
 from common.model.pools import Applied
 from common.model.readings import Readings
 from common.model.status import NodeStatus, ServiceReport
@@ -122,6 +123,7 @@ EVENTS = Stream("events", Event, cap=1000)
 
 # The node's own.
 INVENTORY = Value("inventory", Inventory)
+PARTITIONS = Table("partitions", Partitioning)
 READINGS = Table("readings", Readings)
 APPLIED = Value("applied", Applied)
 HOLDS = Value("holds", Holds)

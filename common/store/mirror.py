@@ -16,6 +16,9 @@ MIRRORED: dict[keys.Key[Any], keys.Key[Any]] = {
     keys.ALLOCATIONS: keys.LEDGER,
     keys.JOBS: keys.HOLDS,
     keys.STATUS: keys.STATUS,
+    # Not public, but `microgpu mig` plans with them.
+    keys.PARTITIONS: keys.INVENTORY,
+    keys.LABELS: keys.LABELS,
 }
 
 

@@ -14,9 +14,9 @@ rules:
   - apiGroups: [""] # drain
     resources: [pods/eviction]
     verbs: [create]
-  - apiGroups: [""] # the GPU Operator's pause labels, and the present allocatable
+  - apiGroups: [""] # labels and the present allocatable; patch only answers nvidia.com/mig.config
     resources: [nodes]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, patch]
   - apiGroups: [""] # WARN_SCHEDULER
     resources: [nodes/status]
     verbs: [patch]

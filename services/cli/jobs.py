@@ -61,16 +61,17 @@ def find_order(fleet: Fleet, job_id: str, nodes: Sequence[str]) -> tuple[str, Or
 
 def give_order(sending: Sending, node: str, action: str, **arguments: Any) -> None:
     with open_fleet(sending.settings, [node]) as fleet:
-        order = send(fleet, sending, node, action, arguments)
+        job = send(fleet, sending, node, action, arguments)
         if sending.wait:
-            report(node, follow(fleet, node, order), sending.output)
+            report(node, first_to_end([job]).order, sending.output)
         else:
-            click.echo(as_json(row_of(node, order)) if sending.output == "json" else order.id)
+            as_text = sending.output != "json"
+            click.echo(job.order.id if as_text else as_json(row_of(node, job.order)))
 
 
 def send(
     fleet: Fleet, sending: Sending, node: str, action: str, arguments: dict[str, Any]
-) -> Order:
+) -> "Follower":
     given = arguments | {"author": sending.author or _user(), "expires_in": sending.expires_in}
     given = {name: value for name, value in given.items() if value is not None}
     parsed = asdict(parse_arguments(action, given))
@@ -79,40 +80,72 @@ def send(
     if presence.stale:
         silence = duration(presence.silent_seconds)
         click.echo(f"{node} has been silent for {silence}; the job waits for it", err=True)
-    order = Order.new(job_id, action, parsed, utc_now())
-    if sending.job_id:
-        for other_node, known in all_orders(fleet, [n.node for n in fleet.nodes()]):
-            if known.id != job_id or known.state == "refused":
-                continue
-            if other_node != node or not known.asks_the_same(order):
-                raise UserError(f"{other_node} has another job {job_id}; choose a new --job-id")
-            return known
+    order, earlier = Order.new(job_id, action, parsed, utc_now()), None
+    everyone = [presence.node for presence in fleet.nodes()] if sending.job_id else []
+    for other_node, known in (pair for pair in all_orders(fleet, everyone) if pair[1].id == job_id):
+        if known.state == "refused":
+            earlier = known if other_node == node else earlier
+        elif other_node != node or not known.asks_the_same(order):
+            raise UserError(f"{other_node} has another job {job_id}; choose a new --job-id")
+        else:
+            return Follower(fleet, node, known)
     job_sender.send(fleet.server, node, job_id, action, given)
-    return order
+    return Follower(fleet, node, order, earlier=earlier)
 
 
-def follow(fleet: Fleet, node: str, order: Order, timeout: float | None = None) -> Order:
-    """Wait for an order's end, and print its progress on standard error."""
-    if timeout is None:
-        timeout = max(0, order.expires.timestamp() - time.time()) + GRACE_SECONDS
-    began, shown = time.monotonic(), None
-    while order.is_open:
-        waited = time.monotonic() - began
-        if waited > timeout:
-            raise Failure(f"job {order.id} on {node} has not ended; see `microgpu jobs show`")
-        time.sleep(min(POLL_SECONDS + waited / 20, 1))
+class Follower:
+    """Keeps up with one order, and prints its progress on standard error."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        node: str,
+        order: Order,
+        timeout: float | None = None,
+        earlier: Order | None = None,
+    ) -> None:
+        self.node = node
+        self.order = order
+        self._fleet = fleet
+        self._began = time.monotonic()
+        self._shown = ""
+        self._earlier = earlier  # the refusal of an earlier try with this ID
+        left = max(0, order.expires.timestamp() - time.time()) + GRACE_SECONDS
+        self._timeout = left if timeout is None else timeout
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    def look(self) -> None:
+        node, order = self.node, self.order
         try:
-            latest = fleet.read([node], keys.JOBS)[node][keys.JOBS].get(order.id, order)
-            # A refusal from before belongs to an earlier try with this ID.
-            if latest.state != "refused" or latest.created >= order.created:
-                order = latest
-            line = f"{order.step or order.state}: waiting for {order.waiting_for or node}"
+            latest = self._fleet.read([node], keys.JOBS)[node][keys.JOBS].get(order.id, order)
+            if latest != self._earlier:
+                order = self.order = latest
+            waiting = order.waiting_for or ("" if order.step else f"{node} to take it")
+            line = (order.step or order.state) + (waiting and f": waiting for {waiting}")
         except StoreUnavailable as error:
             line = f"{error}; trying again"
-        if order.is_open and line != shown and waited > 0.5:
-            click.echo(printable(f"job {order.id}: {line}"), err=True)
-            shown = line
-    return order
+        if order.is_open and line != self._shown and (order.step or self.waited > 1):
+            click.echo(printable(f"{node}: job {order.id}: {line}"), err=True)
+            self._shown = line
+        if order.is_open and self.waited > self._timeout:
+            raise Failure(f"job {order.id} on {node} has not ended; see `microgpu jobs show`")
+
+
+def first_to_end(followers: Sequence[Follower]) -> Follower:
+    while True:
+        for follower in followers:
+            if follower.order.is_open:
+                follower.look()
+            if not follower.order.is_open:
+                return follower
+        time.sleep(min(POLL_SECONDS + followers[-1].waited / 20, 1))
+
+
+def failure_of(node: str, order: Order) -> str:
+    return f"job {order.id} on {node} {order.state}: {order.result}"
 
 
 def report(node: str, order: Order, output: str) -> None:
@@ -120,7 +153,7 @@ def report(node: str, order: Order, output: str) -> None:
     if output == "json":
         click.echo(as_json(row_of(node, order)))
     if order.state != "succeeded":
-        raise Failure(f"job {order.id} on {node} {order.state}: {order.result}")
+        raise Failure(failure_of(node, order))
     if output != "json":
         click.echo(printable(f"{node}: {order.result}"))
 

@@ -155,11 +155,11 @@ def wait(
 ) -> None:
     """Follow an order to its end. It exits 0 only if the order succeeded."""
     from services.cli.fleet_access import open_fleet
-    from services.cli.jobs import find_order, follow, report
+    from services.cli.jobs import Follower, find_order, first_to_end, report
 
     with open_fleet(settings, node) as fleet:
         name, order = find_order(fleet, job_id, node)
-        report(name, follow(fleet, name, order, timeout), output)
+        report(name, first_to_end([Follower(fleet, name, order, timeout)]).order, output)
 
 
 @jobs.command()

@@ -15,6 +15,7 @@ from services.cli.output import as_json, say, table
 if TYPE_CHECKING:
     from common.hardware.simulator.state import State
 
+_CLIENTS = ("nv-hostengine", "dcgm-exporter", "nvidia-persistenced", "nvidia_drm")
 _index = click.argument("index", type=int)
 
 
@@ -83,7 +84,7 @@ def fault(
 @_sim_command
 @_index
 def heal(settings: Settings, output: str, index: int) -> None:
-    """End a GPU's faults, as a reset would."""
+    """End a GPU's faults, and leave its instances."""
     from common.hardware.simulator import actions
 
     with _machine(settings) as state:
@@ -104,6 +105,39 @@ def mig(settings: Settings, output: str, index: int, profiles: tuple[str, ...]) 
     with _machine(settings) as state:
         actions.partition(state, index, profiles)
     say(output, f"GPU {index} is {', '.join(profiles) or 'whole'}")
+
+
+@_sim_command
+@_index
+def reset(settings: Settings, output: str, index: int) -> None:
+    """Reset a GPU: its faults and instances end, and a pending MIG mode takes effect."""
+    from common.hardware.simulator import actions
+
+    with _machine(settings) as state:
+        actions.reset(state, index)
+    say(output, f"GPU {index} was reset")
+
+
+@_sim_command
+@click.argument("device")
+@click.argument("pid", type=click.IntRange(1, 2**22), required=False)
+def process(settings: Settings, output: str, device: str, pid: int | None) -> None:
+    """Start a process on a GPU (0) or an instance (0:1). With no PID, end those there."""
+    from common.hardware.simulator import actions
+
+    with _machine(settings) as state:
+        actions.run_process(state, device, pid)
+    say(output, f"{f'process {pid}' if pid else 'nothing'} runs on {device}")
+
+
+@_sim_command
+@click.argument("names", nargs=-1, type=click.Choice(_CLIENTS))
+@click.option("--cannot-reset", is_flag=True, help="Even with no client, the driver cannot reset.")
+def clients(settings: Settings, output: str, names: tuple[str, ...], cannot_reset: bool) -> None:
+    """Say who else has the driver open, which blocks a change of MIG mode on Ampere."""
+    with _machine(settings) as state:
+        state.clients, state.cannot_reset = list(names), cannot_reset
+    say(output, f"other clients: {', '.join(names) or 'none'}")
 
 
 @_sim_command

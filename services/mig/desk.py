@@ -1,6 +1,7 @@
 """What the worker's loop, its intakes and its running orders share."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from common.model.advertised import Advertised
 from common.model.allocation import Allocation, LedgerState
 from common.model.device import Device, Inventory
 from common.model.orders import Order
+from common.model.partition import Partitioning
 from common.model.record import utc_now
 from common.process.service import Service
 from services.mig import journal
@@ -23,6 +25,7 @@ class Scene:
 
     inventory: Inventory
     devices: Mapping[str, Device]
+    partitions: Mapping[str, Partitioning]
     advertised: Advertised
     ledger: LedgerState
     allocations: Mapping[str, Allocation]
@@ -37,10 +40,30 @@ class Desk:
         self.api = find_api_server(service.settings)
         self.scene: Scene | None = None
         self.changed = threading.Condition()
+        self.cutting = threading.Lock()
+        self.recut = time.monotonic()  # the prober is to show the hardware as it is since then
         self._file = state_file(service.settings)
         saved = service.load(self._file)
         self.is_new = saved is None
         self.state = saved or WorkerState()
+
+    @property
+    def known_scene(self) -> Scene:
+        assert self.scene, "orders begin only once the node is known"
+        return self.scene
+
+    def ask_prober_to_look(self) -> None:
+        self.recut = time.monotonic()
+        self.service.wake()
+
+    @property
+    def prober_has_looked(self) -> bool:
+        """Since we started, and since the last change. Before that, its word may be old."""
+        inventory = self.known_scene.inventory
+        return inventory.recut == self.recut and inventory.driver_version is not None
+
+    def update_mig(self, **fields: object) -> None:
+        self.update(lambda state: state.with_mig(**fields))
 
     def show(self, scene: Scene) -> None:
         with self.changed:

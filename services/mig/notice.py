@@ -30,6 +30,7 @@ class SchedulerNotice:
         self._api = desk.api if desk.service.settings.warn_scheduler else None
         # A hold from before a restart may be in effect, and must not lapse for a moment.
         self._passed = {hold.id for hold in desk.state.holds}
+        self._held: set[str] = set()
         self._under_way: tuple[threading.Event, set[str], float] | None = None
 
     def passed(self, holds: Sequence[Hold], applied: Applied, scene: Scene) -> tuple[Hold, ...]:
@@ -41,6 +42,8 @@ class SchedulerNotice:
                 self._under_way = None
         ids = {hold.id for hold in holds}
         self._passed &= ids
+        # A device that is withdrawn already needs no notice, and must not return for a moment.
+        self._passed |= {hold.id for hold in holds if hold.device in self._held}
         if ids != self._passed and not self._under_way:
             counts = counts_after(holds, applied, scene)
             if self._api and counts:
@@ -49,7 +52,9 @@ class SchedulerNotice:
                 threading.Thread(target=self._give, args=arguments, daemon=True).start()
             else:
                 self._passed = ids
-        return tuple(hold for hold in holds if hold.id in self._passed)
+        passed = tuple(hold for hold in holds if hold.id in self._passed)
+        self._held = {hold.device for hold in passed}
+        return passed
 
     def _give(
         self, api: ApiServer, counts: dict[str, int], done: threading.Event, deadline: float

@@ -4,6 +4,7 @@ import time
 
 from msgspec.structs import replace
 
+from common.config.mig_strategy import default_pools
 from common.config.pools_file import read_pools
 from common.config.settings import Settings
 from common.errors import NewerFormat, UserError
@@ -18,6 +19,7 @@ from common.store.job_queue import JobQueue
 from common.store.node import View
 from services.mig.desk import Desk, Scene
 from services.mig.intake import SERVER_SECONDS, Intake
+from services.mig.layouts.upkeep import Upkeep
 from services.mig.notice import SchedulerNotice
 from services.mig.orders import driver
 from services.mig.orders.cordon import CORDON
@@ -28,6 +30,7 @@ from services.mig.state import WorkerState, state_file
 INPUT_KEYS = (
     keys.INVENTORY,
     keys.DEVICES,
+    keys.PARTITIONS,
     keys.ADVERTISED,
     keys.LEDGER,
     keys.ALLOCATIONS,
@@ -59,11 +62,12 @@ class Worker:
         self._desk = desk
         self._service = desk.service
         self._pools = self._read_config()
+        self._upkeep = Upkeep(desk)
         self._runner = Runner(desk)
         self._notice = SchedulerNotice(desk)
         self._holds: Holds | None = None
         self._first_look: float | None = None
-        self._was_released = desk.state.lease is not None
+        self._was_released = bool(desk.state.releases)
 
     def _read_config(self) -> tuple[Pool, ...] | None:
         path, last_good = self._service.settings.config, self._desk.state.pools
@@ -90,7 +94,8 @@ class Worker:
         self._desk.show(scene)
         if (labels := view[keys.LABELS] if self._desk.api else {}) is not None:
             self._desk.update(lambda state: driver.follow_labels(state, labels))
-        self._runner.advance(scene)
+        self._upkeep.step(scene, labels)
+        self._runner.advance()
         self._desk.update(lambda state: self._apply_config(state, scene))
         self._publish(self._desk.state, scene)
         self._warn_of_idle_pools(scene)
@@ -110,13 +115,24 @@ class Worker:
         advertised = view[keys.ADVERTISED] or (old.advertised if old else Advertised())
         # An absent ledger confirms no hold, so nothing is taken for free on its word.
         ledger = view[keys.LEDGER] or LedgerState()
-        return Scene(inventory, devices, advertised, ledger, view[keys.ALLOCATIONS])
+        return Scene(
+            inventory, devices, view[keys.PARTITIONS], advertised, ledger, view[keys.ALLOCATIONS]
+        )
 
     def _apply_config(self, state: WorkerState, scene: Scene) -> WorkerState:
         confirmed = {hold.device for hold in state.holds if hold.id in scene.ledger.confirmed_holds}
-        pools = self._pools or (Pool(scene.inventory.default_resource),)
+        strategy, resource = self._service.settings.mig_strategy, scene.inventory.default_resource
+        pools = self._pools or default_pools(strategy, resource, scene.devices.values())
         free = confirmed.difference(scene.ledger.busy)
-        applied, moving = resolve(pools, scene.devices, scene.inventory.epoch, state.applied, free)
+        applied, moving = resolve(
+            pools,
+            scene.devices,
+            scene.inventory.epoch,
+            state.applied,
+            free,
+            self._upkeep.frozen(scene),
+        )
+        applied = replace(applied, mig_label=state.mig.label_answer)
         state = replace(state, pools=self._pools, applied=applied).with_holds(CONFIG, moving)
         if scene.ledger.epoch:
             reasons = used_under_another_name(applied, scene.allocations.values())
@@ -133,7 +149,9 @@ class Worker:
         passed = self._notice.passed(state.holds, state.applied, scene)
         all_held = set(state.holds_of(driver.DRIVER).values()).issubset(passed)
         boot, old = scene.inventory.epoch.boot, self._holds
-        holds = Holds(boot, time.monotonic(), passed, state.lease if all_held else None)
+        holds = Holds(
+            boot, time.monotonic(), passed, state.lease if all_held else None, self._desk.recut
+        )
         if old is None or replace(old, changed=holds.changed) != holds:
             self._holds = holds
         self._tell_of_release(state)

@@ -5,11 +5,20 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from common.config.settings import Settings
+from common.model.device import Epoch
 from common.model.holds import Hold
 from common.model.orders import Order
 from common.model.pools import Applied, Pool
 from common.model.record import Record, utc_now
 from common.statefile import StateFile
+from services.mig.layouts.records import Desired, MigState, Task
+
+READ_BACK = "read-back"  # owns the holds on what was just changed, until the prober has seen it
+
+
+def owner_of(order_id: str) -> str:
+    """The owner of holds that end with their order."""
+    return f"job {order_id}"
 
 
 class WorkerState(Record, frozen=True):
@@ -17,8 +26,10 @@ class WorkerState(Record, frozen=True):
     applied: Applied = Applied()
     holds: tuple[Hold, ...] = ()
     releases: dict[str, str] = {}  # who wants the driver released, and why
+    borrowers: tuple[str, ...] = ()  # orders that need it closed for a moment
     lease: str | None = None
     orders: dict[str, Order] = {}  # the journal, in order of arrival
+    mig: MigState = MigState()
 
     def holds_of(self, owner: str) -> dict[str, Hold]:
         return {hold.device: hold for hold in self.holds if hold.owner == owner}
@@ -38,8 +49,43 @@ class WorkerState(Record, frozen=True):
         reasons = {id: hold.reason for id, hold in self.holds_of(owner).items() if id != device}
         return self.with_holds(owner, reasons if reason is None else reasons | {device: reason})
 
+    def with_release(self, source: str, reason: str | None) -> "WorkerState":
+        """Add one reason to keep the driver released, or with None drop it."""
+        releases = {name: why for name, why in self.releases.items() if name != source}
+        return replace(self, releases=releases | ({source: reason} if reason else {}))._leased()
+
+    def with_borrower(self, order_id: str, borrows: bool) -> "WorkerState":
+        others = tuple(id for id in self.borrowers if id != order_id)
+        return replace(self, borrowers=(*others, order_id) if borrows else others)._leased()
+
+    def _leased(self) -> "WorkerState":
+        wanted = self.releases or self.borrowers
+        return replace(self, lease=(self.lease or utc_now().isoformat()) if wanted else None)
+
     def with_order(self, order: Order) -> "WorkerState":
         return replace(self, orders=self.orders | {order.id: order})
+
+    def with_ended(self, order: Order) -> "WorkerState":
+        """Nothing of an ended order is left over: no hold, lease or task."""
+        tasks = {id: task for id, task in self.mig.tasks.items() if id != order.id}
+        unmade = self.mig.tasks[order.id].wishes if order.id in self.mig.tasks else {}
+        troubles = dict.fromkeys(unmade, f"its MIG layout could not be made: {order.result}")
+        state = self.with_order(order).with_holds(owner_of(order.id), {})
+        state = state.with_mig(tasks=tasks, troubles=self.mig.troubles | troubles)
+        return state.with_borrower(order.id, False)
+
+    def with_mig(self, **fields: object) -> "WorkerState":
+        return replace(self, mig=replace(self.mig, **fields))
+
+    def with_task(self, order_id: str, task: Task) -> "WorkerState":
+        return self.with_mig(tasks=self.mig.tasks | {order_id: task})
+
+    def with_settled(self, gpu: str, desired: Desired | None, epoch: Epoch | None) -> "WorkerState":
+        """Record what a GPU should have, and in which load of the driver it got that."""
+        return self.with_mig(
+            desired=self.mig.desired | ({gpu: desired} if desired else {}),
+            settled=self.mig.settled | ({gpu: epoch} if epoch else {}),
+        )
 
 
 def state_file(settings: Settings) -> StateFile[WorkerState]:

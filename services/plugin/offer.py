@@ -63,5 +63,5 @@ def _why_unfit(device: Device, inputs: Inputs, boot: str) -> str | None:
     if device.partitioned:
         return "it is in MIG mode"
     if inputs.applied.assignments[device.id].epoch != inputs.inventory.epoch:
-        return "the config has not been applied to it since the driver was loaded"
+        return inputs.applied.left_out.get(device.id, "it has no pool since the driver was loaded")
     return inputs.inventory.unprepared.get(device.id)

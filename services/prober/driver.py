@@ -71,6 +71,9 @@ class DriverWatch:
         )
         return Sighting(self.version, None, cards, links, tuple(faults), recovered)
 
+    def has_looked_since(self, moment: float) -> bool:
+        return bool(self._cards) and all(p.is_current(moment) for p in self._cards.values())
+
     def look_again(self) -> None:
         for probe in list(self._cards.values()):
             probe.nudge()

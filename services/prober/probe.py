@@ -27,6 +27,7 @@ class Probe(Generic[T]):
         self._on_result = on_result
         self._result: T | DriverError | None = None
         self._busy_since: float | None = None
+        self._result_began = 0.0
         self._due = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -41,6 +42,10 @@ class Probe(Generic[T]):
                 "reset the GPU, or reboot the node",
             )
         return self._result
+
+    def is_current(self, moment: float) -> bool:
+        """Whether the result comes from a call begun since then, or none is to be expected."""
+        return self._result_began >= moment or self._overdue()
 
     def _overdue(self) -> bool:
         began = self._busy_since
@@ -59,6 +64,6 @@ class Probe(Generic[T]):
                 log.exception("a probe failed")
                 result = DriverError(f"reading it failed: {error!r}", "report this, with the log")
             before = self.result()
-            self._result, self._busy_since = result, None
+            self._result, self._result_began, self._busy_since = result, self._busy_since, None
             self._on_result(before, result)
             self._due.wait(self._interval)

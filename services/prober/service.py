@@ -36,7 +36,7 @@ def run(service: Service) -> None:
 class Prober:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._opened = 0.0
+        self._opened = self._recut = 0.0
         self._host = find_host(service.settings)
         self._backend = find_backend(service.settings)
         self._setup = HostSetup(service, self._backend, self._host)
@@ -56,11 +56,19 @@ class Prober:
         if self._driver and sighting.links is None and sighting.trouble is None and not waited:
             return 0.1
         self._publish(sighting)
-        return None
+        return (
+            0.02 if self._driver and sighting.cards and self._recut != self._wanted_recut else None
+        )
+
+    @property
+    def _wanted_recut(self) -> float:
+        return self._holds.recut if self._holds else 0.0
 
     def _follow_lease(self) -> None:
         holds = self._service.store.read(keys.HOLDS)[keys.HOLDS]
         if holds and holds.is_news(self._holds, self._survey.epoch.boot):
+            if self._driver and holds.recut != self._wanted_recut:
+                self._driver.look_again()
             self._holds, self._survey = holds, replace(self._survey, lease=holds.lease)
 
     def _look(self) -> Sighting:
@@ -69,6 +77,10 @@ class Prober:
             timeout, self._opened = self._service.settings.driver_timeout, time.monotonic()
             self._driver = DriverWatch(self._backend, timeout, self._service.wake)
         if self._driver:
+            if self._driver.has_looked_since(
+                self._wanted_recut
+            ):  # asked first: look() is then as new
+                self._recut = self._wanted_recut
             sighting = self._driver.look()
         before, self._survey = self._survey, update(self._survey, sighting, utc_now())
         self._service.save(self._file, self._survey)
@@ -92,6 +104,7 @@ class Prober:
             runtime=self._backend.runtime(),
             driver_version=sighting.version,
             lease=survey.lease,
+            recut=self._recut,
             nodes={id: nodes for card in survey.cards.values() for id, nodes in card.nodes.items()},
             links=survey.links,
         )
@@ -100,6 +113,7 @@ class Prober:
         self._service.store.publish(
             keys.INVENTORY.holding(inventory),
             keys.DEVICES.holding(devices),
+            keys.PARTITIONS.holding(survey.partitions()),
             keys.HEALTH.holding(survey.health()),
             keys.READINGS.holding({id: r for card in cards for id, r in card.readings.items()}),
         )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from common.hardware.backend import Card
 from common.model.device import Device, DeviceNode, Epoch
 from common.model.health import Health, Trouble
+from common.model.partition import Partitioning
 from common.model.record import Record
 from services.prober.driver import Links, Sighting
 
@@ -25,6 +26,7 @@ class KnownCard(Record, frozen=True):
     nodes: dict[str, tuple[DeviceNode, ...]]
     health: Health
     verdict: Verdict | None = None
+    partitioning: Partitioning | None = None
 
 
 class Survey(Record, frozen=True):
@@ -38,6 +40,9 @@ class Survey(Record, frozen=True):
     def devices(self) -> dict[str, Device]:
         every = (device for card in self.cards.values() for device in card.devices)
         return {device.id: device for device in sorted(every, key=lambda d: d.position)}
+
+    def partitions(self) -> dict[str, Partitioning]:
+        return {id: card.partitioning for id, card in self.cards.items() if card.partitioning}
 
     def health(self) -> dict[str, Health]:
         """A card's health is its instances' too."""
@@ -72,7 +77,7 @@ def update(survey: Survey, sighting: Sighting, now: datetime) -> Survey:
             verdict = None if uuid in sighting.recovered else _reviewed(verdict, card)
             recovery = card.recovery if isinstance(card.recovery, Trouble) else None
             health = _health(verdict.trouble if verdict else recovery, known, now)
-            cards[uuid] = KnownCard(card.devices, card.nodes, health, verdict)
+            cards[uuid] = KnownCard(card.devices, card.nodes, health, verdict, card.partitioning)
         elif known:
             silence = _why_silent(known, sighting)
             if verdict and silence and silence.needs_recovery:

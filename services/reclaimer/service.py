@@ -21,6 +21,7 @@ from common.store.node import View
 from services.reclaimer.confirm import confirmed, shown_since
 from services.reclaimer.evidence import KubeletRun, Memory, Sight
 from services.reclaimer.reconcile import Ledger, Scope, reconcile
+from services.reclaimer.stranded import Rescue, find_stranded
 
 INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED)
 POLL_SECONDS = 1.0  # the kubelet announces no release
@@ -49,9 +50,11 @@ class Reclaimer:
         self._looked_at = 0.0
         self._pods: PodWatch | None = None
         self._labels: LabelWatch | None = None
+        self._rescue: Rescue | None = None
         if api := find_api_server(service.settings):
             self._pods = PodWatch(api, service.settings.node_name, service.wake)
             self._labels = LabelWatch(api, service.settings.node_name, service.wake)
+            self._rescue = Rescue(service, api)
             self._pods.start()
             self._labels.start()
 
@@ -84,6 +87,11 @@ class Reclaimer:
             keys.LABELS.holding(labels),
         )
         self._service.warning("api", self._api_trouble())
+        if self._rescue and (inventory := view[keys.INVENTORY]) and inventory.driver_version:
+            scope = self._scope
+            stranded = find_stranded(sight.api_pods, allocations, scope.devices, scope.resources)
+            can_serve = any(n.healthy and n.registered for n in advertised.resources.values())
+            self._rescue.follow(set(stranded), can_serve)
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)

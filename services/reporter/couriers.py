@@ -1,12 +1,14 @@
-"""Carry the node's news to the cluster Redis and the scheduler."""
+"""Carry the node's news to the cluster Redis, the scheduler and the node's labels."""
 
 import threading
 import time
 from collections.abc import Callable
 
+from common.config.mig_wishes import REASON_ANNOTATION, STATE_LABEL
 from common.errors import UserError
 from common.kube.api import ApiError, ApiServer
 from common.kube.node_status import lower_allocatable
+from common.model.pools import LabelAnswer
 from common.process.service import Service
 from common.store import keys
 from common.store.connection import Server, StoreUnavailable
@@ -79,3 +81,27 @@ class Counts:
         if fewer:
             lower_allocatable(self._api, self._service.settings.node_name, fewer)
         self._told = counts
+
+
+class MigLabel:
+    """Answers nvidia.com/mig.config. It touches the node only where that label has been seen."""
+
+    def __init__(self, service: Service, api: ApiServer) -> None:
+        self._store = service.store
+        self._api = api
+        self._sent: LabelAnswer | None = None
+
+    def follow(self) -> None:
+        view = self._store.read(keys.APPLIED, keys.LABELS)
+        applied, labels = view[keys.APPLIED], view[keys.LABELS]
+        if applied is None or labels is None:
+            return
+        answer = applied.mig_label
+        if answer == self._sent and (answer is None or labels.get(STATE_LABEL) == answer.state):
+            return
+        metadata = {
+            "labels": {STATE_LABEL: answer and answer.state},
+            "annotations": {REASON_ANNOTATION: (answer and answer.reason) or None},
+        }
+        self._api.patch(f"/api/v1/nodes/{self._store.node}", {"metadata": metadata})
+        self._sent = answer

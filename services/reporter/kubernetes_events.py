@@ -17,8 +17,8 @@ from services.reporter.event_budget import EventBudget
 
 log = logging.getLogger(__name__)
 
-ROUTINE = {"Allocated", "Released", "DeviceFound", "OrderSucceeded"}
-REACH_PODS = {"DeviceUnhealthy", "DeviceHealthy", "DeviceError", "DeviceGone", "Cordoned"}
+ROUTINE = {"Allocated", "Released", "DeviceFound", "DeviceGone", "OrderSucceeded"}
+REACH_PODS = {"DeviceUnhealthy", "DeviceHealthy", "DeviceError", "Cordoned"}
 
 
 class KubernetesEvents:

@@ -14,7 +14,7 @@ from common.model.status import NodeStatus
 from common.process.service import Service
 from common.store import keys
 from common.store.connection import StoreUnavailable, cluster_server
-from services.reporter.couriers import Counts, Courier, Mirror
+from services.reporter.couriers import Counts, Courier, MigLabel, Mirror
 from services.reporter.kubernetes_events import KubernetesEvents
 from services.reporter.metrics import METRIC_KEYS, NodeMetrics
 from services.reporter.summary import INPUT_KEYS, summarise
@@ -30,7 +30,10 @@ def run(service: Service) -> None:
     routes = {"/health": reporter.health, "/ready": reporter.ready, "/metrics": reporter.metrics}
     server = WebServer(service.settings, routes)
     threading.Thread(target=server.serve_forever, args=(60,), daemon=True).start()
-    service.loop(reporter.step, follow=[*INPUT_KEYS, *METRIC_KEYS, keys.JOBS, keys.EVENTS])
+    service.loop(
+        reporter.step,
+        follow=[*INPUT_KEYS, *METRIC_KEYS, keys.JOBS, keys.EVENTS, keys.PARTITIONS, keys.LABELS],
+    )
 
 
 def _json(ok: bool, body: object) -> Reply:
@@ -48,6 +51,7 @@ class Reporter:
             self._couriers.append(Courier(service, "mirror", Mirror(service.store, cluster).copy))
         if api := find_api_server(settings):
             self._couriers.append(Courier(service, "events", KubernetesEvents(service, api).send))
+            self._couriers.append(Courier(service, "MIG label", MigLabel(service, api).follow))
             if settings.warn_scheduler:
                 self._couriers.append(Courier(service, "counts", Counts(service, api).follow))
 

@@ -137,7 +137,7 @@ def test_a_drain_works_under_the_agents_own_rights(cluster, installed):
     installed.wait_until_sound()
     assert "was not warned" not in installed.kubectl("logs", "daemonset/microgpu-agent")
     account = "--as=system:serviceaccount:microgpu:microgpu-agent"
-    for deed in ("get secrets", "delete pods", "patch nodes", "create pods"):
+    for deed in ("get secrets", "delete pods", "delete nodes", "create pods"):
         answer = cluster.run("sh", "-c", f"kubectl auth can-i -A {account} {deed} || true")
         assert answer == "no\n"
 

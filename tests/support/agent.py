@@ -16,6 +16,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from common.config.settings import OPTIONS
+from common.hardware.simulator.machine import Machine
 from tests.support.waiting import wait_for
 
 MICROGPU = str(Path(sys.executable).with_name("microgpu"))
@@ -153,6 +154,12 @@ class Agent(Keys):
             return None
 
         return wait_for(f"a {name} process", find)
+
+    def layout(self, index=0):
+        """What the hardware itself has: the profiles of its devices, or None with MIG off."""
+        gpu = Machine(self.state_dir).state().gpus[index]
+        names = (gpu.profile_of(instance).name for instance, _ in gpu.mig_devices())
+        return sorted(names) if gpu.mig_mode else None
 
     def library_users(self):
         """Our processes that have the simulated driver's library open."""

@@ -55,6 +55,13 @@ class Cluster:
     def restart_kubelet(self):
         self._script("restart-kubelet")
 
+    def reboot_kubelet(self):
+        """As a reboot does: no container is running when the kubelet starts."""
+        self.run("sh", "-c", "kill -STOP $(cat /run/kubelet.pid)")
+        for task in self.run("ctr", "-n", "k8s.io", "tasks", "list", "--quiet").split():
+            self.run("sh", "-c", f"ctr -n k8s.io tasks kill --signal KILL {task} || true")
+        self.run("sh", "-c", "kill -KILL $(cat /run/kubelet.pid)")
+
     def command(self, *words):
         return [SCRIPT, "exec", self.dir, *words]
 

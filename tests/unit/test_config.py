@@ -58,7 +58,8 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
         (CLEAN.replace("nvidia.com", "kubernetes.io"), "line 5: a resource needs a domain"),
         (CLEAN + "version: 1\n", "line 6: version is given twice"),
         (CLEAN.replace("]", ""), "line 5: .*mend the YAML"),
-        ("version: 1\npools: []", "line 2: give a list of 1 to"),
+        ("version: 1\npools: []", "line 2: give a list of at least one"),
+        ("version: &a [*a]", "values with its aliases"),
         ("", "holds 0 YAML documents"),
         ("[" * 100000, "is not YAML"),
         ("#" * 300000, "over the limit of 256 KiB"),
@@ -95,7 +96,7 @@ def resources(applied):
 
 @pytest.mark.parametrize("pick", ["1", "1:0", "GPU-1", "MIG-1-0", "3g.20gb"])
 def test_a_pool_picks_by_index_uuid_or_profile(pick):
-    applied, _ = resolve([Pool("a/b", (pick,))], DEVICES, EPOCH, Applied(), set())
+    applied, _ = resolve([Pool("a/b", (pick,))], DEVICES, EPOCH, Applied(), set(), {})
     assert resources(applied) == {"MIG-1-0": "a/b"}
     assert applied.left_out == {
         "GPU-0": "no pool in the config picks it",
@@ -104,7 +105,7 @@ def test_a_pool_picks_by_index_uuid_or_profile(pick):
 
 
 def test_a_device_changes_its_resource_only_when_free():
-    before, _ = resolve([Pool("a/old")], DEVICES, EPOCH, Applied(), set())
-    applied, moving = resolve([Pool("a/new", ("*a100*",))], DEVICES, EPOCH, before, {"GPU-0"})
+    before, _ = resolve([Pool("a/old")], DEVICES, EPOCH, Applied(), set(), {})
+    applied, moving = resolve([Pool("a/new", ("*a100*",))], DEVICES, EPOCH, before, {"GPU-0"}, {})
     assert resources(applied) == {"GPU-0": "a/new", "MIG-1-0": "a/old"}
     assert list(moving) == ["MIG-1-0"]

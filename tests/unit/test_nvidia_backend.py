@@ -58,6 +58,10 @@ def test_instances_come_with_profile_placement_nodes_and_processes(tmp_path):
         state.gpus[0].processes = [Process(77, 1500, big.computes[0].uuid)]
     card = backend.inspect(0)
     gpu, first, second = card.devices
+    assert [(i.profile, i.start) for i in card.partitioning.instances] == [
+        ("1g.5gb+me", 3),
+        ("3g.20gb", 4),
+    ]
     assert gpu.partitioned
     assert (first.profile, first.placement, first.memory_mib) == ("1c.3g.20gb", (4, 4), 19968)
     assert (second.profile, second.label, second.parent) == ("1g.5gb+me", "0:1", gpu.id)

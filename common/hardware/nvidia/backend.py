@@ -10,14 +10,17 @@ import pynvml
 from msgspec.structs import replace
 
 from common.hardware.backend import Card, DriverError, DriverFiles, StaleLibrary
+from common.hardware.nvidia import mig_changes
 from common.hardware.nvidia.calls import is_absent, optional, translated
 from common.hardware.nvidia.container_files import driver_files
-from common.hardware.nvidia.discovery import VENDOR, inspect_gpu
+from common.hardware.nvidia.discovery import VENDOR, Discovery
 from common.hardware.nvidia.files import DriverTree
 from common.hardware.nvidia.topology import score_links
 from common.hardware.nvidia.xids import fault_of
 from common.model.device import Device, Runtime
 from common.model.health import Fault
+from common.model.partition import Partitioning
+from common.placement.mig_steps import Step
 
 _EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeGpuRecoveryAction
 
@@ -32,6 +35,8 @@ class NvidiaBackend:
     def __init__(self, tree: DriverTree, load: Callable[[str], Any], domain: str) -> None:
         self.default_resource = f"{domain}/microgpu"
         self._tree = tree
+        self._discovery = Discovery(tree)
+        self._gpus: dict[str, Device] = {}
         self._load = load
         self._library: Path | None = None
         self._event_set: Any = None
@@ -68,7 +73,7 @@ class NvidiaBackend:
     def inspect(self, index: int) -> Card:
         with translated("reading the GPU"):
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            card = inspect_gpu(handle, index, self._tree)
+            card = self._discovery.inspect(handle, index)
             return replace(card, sends_signals=self._watch(handle, card.devices[0]))
 
     def links(self, devices: Sequence[Device]) -> dict[str, dict[str, int]]:
@@ -93,6 +98,24 @@ class NvidiaBackend:
 
     def driver_files(self, version: str) -> DriverFiles:
         return driver_files(self._tree, version)
+
+    def partitioning(self, gpu: str) -> Partitioning:
+        with translated("reading the GPU"):
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)  # a change of mode can change it
+            card = self._discovery.inspect(handle, pynvml.nvmlDeviceGetIndex(handle))
+        self._gpus[gpu] = card.devices[0]
+        assert card.partitioning
+        return card.partitioning
+
+    def take_step(self, gpu: str, step: Step) -> None:
+        with translated(f"the step '{step}'"):
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
+            if step.kind in ("enable", "disable"):
+                mig_changes.set_mode(handle, step.kind == "enable", self._discovery.holders(handle))
+            else:
+                mig_changes.take_step(
+                    handle, self._discovery.profiles(handle, self._gpus[gpu]), step
+                )
 
     def _watch(self, handle: Any, gpu: Device) -> bool:
         """Register for the GPU's events, unless that is done. False if it will send none."""

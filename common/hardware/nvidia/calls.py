@@ -26,6 +26,7 @@ _MEANINGS = {
         "the NVIDIA kernel module is not loaded",
         "load it, or wait for the driver container",
     ),
+    pynvml.NVML_ERROR_IN_USE: ("the driver says that it is in use", "end the process on it"),
     pynvml.NVML_ERROR_NO_PERMISSION: ("the driver denied access", "run the agent privileged"),
 }
 

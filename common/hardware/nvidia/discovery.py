@@ -1,6 +1,6 @@
 """Describe one GPU and the MIG instances that it has."""
 
-from collections.abc import Iterator
+import time
 from typing import Any, Literal
 
 import pynvml
@@ -9,13 +9,19 @@ from msgspec.structs import replace
 from common.hardware.backend import Card
 from common.hardware.nvidia.calls import field_value, optional
 from common.hardware.nvidia.files import DriverTree
-from common.hardware.nvidia.profiles import profile_names
+from common.hardware.nvidia.holders import find_holders
+from common.hardware.nvidia.instances import LiveCompute, LiveInstance, live_instances
+from common.hardware.nvidia.profiles import read_profiles
 from common.hardware.nvidia.readings import MIB, memory_of, read_gpu, read_instance
 from common.hardware.nvidia.xids import RECOVERY_ACTIONS
 from common.model.device import Device, DeviceNode
 from common.model.health import Trouble
+from common.model.partition import Compute, Instance, Partitioning, Profile
+from common.model.readings import Readings
 
 VENDOR = "nvidia"
+HOLDERS_SECONDS = 30.0  # finding them reads all of /proc
+_AMPERE = 8  # the one generation whose change of mode needs a reset
 
 
 def pci_address(info: Any) -> str:
@@ -24,66 +30,91 @@ def pci_address(info: Any) -> str:
     return f"{int(domain or '0', 16):04x}:{rest}"
 
 
-def inspect_gpu(handle: Any, index: int, tree: DriverTree) -> Card:
-    minor = pynvml.nvmlDeviceGetMinorNumber(handle)
-    gpu = _describe(handle, index, minor, tree)
-    devices = [gpu]
-    nodes: dict[str, tuple[DeviceNode, ...]] = {gpu.id: (tree.node(f"nvidia{minor}"),)}
-    readings = {gpu.id: read_gpu(handle)}
-    for instance, instance_handle, gi, ci in _instances(handle, gpu):
-        devices.append(instance)
-        nodes[instance.id] = nodes[gpu.id] + tree.capability_nodes(minor, gi, ci)
-        readings[instance.id] = read_instance(instance_handle)
-    return Card(tuple(devices), nodes, readings, _recovery(handle))
+class Discovery:
+    def __init__(self, tree: DriverTree) -> None:
+        self._tree = tree
+        self._profiles: dict[tuple[str, bool], dict[int, Profile]] = {}  # slow to read
+        self._holders: tuple[float, tuple[str, ...]] | None = None
+
+    def inspect(self, handle: Any, index: int) -> Card:
+        minor, pci = pynvml.nvmlDeviceGetMinorNumber(handle), pynvml.nvmlDeviceGetPciInfo(handle)
+        mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
+        gpu = self._describe(handle, index, minor, pci, partitioned=bool(mode and mode[0]))
+        profiles = self.profiles(handle, gpu) if mode else {}
+        instances = live_instances(handle, profiles) if gpu.partitioned else []
+        devices, readings = [gpu], {gpu.id: read_gpu(handle)}
+        nodes: dict[str, tuple[DeviceNode, ...]] = {gpu.id: (self._tree.node(f"nvidia{minor}"),)}
+        for instance in instances:
+            for compute in instance.computes:
+                devices.append(_child(gpu, instance, compute))
+                capabilities = self._tree.capability_nodes(minor, compute.gi, compute.ci)
+                nodes[compute.uuid] = nodes[gpu.id] + capabilities
+                readings[compute.uuid] = read_instance(compute.device_handle)
+        partitioning = Partitioning(gpu.id, index, gpu.model, (pci.pciDeviceId, pci.pciSubSystemId))
+        if mode:
+            partitioning = replace(
+                partitioning,
+                capable=True,
+                enabled=gpu.partitioned,
+                pending=bool(mode[1]),
+                profiles=tuple(profiles.values()),
+                instances=tuple(_record(instance, readings) for instance in instances),
+                pids=() if gpu.partitioned else _pids(readings[gpu.id]),
+                holders=self.holders(handle),
+            )
+        devices.sort(key=lambda device: device.position)
+        return Card(tuple(devices), nodes, readings, _recovery(handle), partitioning)
+
+    def profiles(self, handle: Any, gpu: Device) -> dict[int, Profile]:
+        key = gpu.id, gpu.partitioned
+        if key not in self._profiles:
+            self._profiles[key] = read_profiles(handle, gpu.memory_mib)
+        return self._profiles[key]
+
+    def holders(self, handle: Any) -> tuple[str, ...]:
+        if pynvml.nvmlDeviceGetCudaComputeCapability(handle)[0] != _AMPERE:
+            return ()
+        if self._holders is None or time.monotonic() - self._holders[0] > HOLDERS_SECONDS:
+            self._holders = time.monotonic(), find_holders(self._tree.host)
+        return self._holders[1]
+
+    def _describe(self, handle: Any, index: int, minor: int, pci: Any, partitioned: bool) -> Device:
+        memory = memory_of(handle)
+        return Device(
+            id=pynvml.nvmlDeviceGetUUID(handle),
+            vendor=VENDOR,
+            model=pynvml.nvmlDeviceGetName(handle),
+            index=index,
+            memory_mib=memory.total // MIB if memory else 0,  # unified-memory cards report none
+            reserved_mib=getattr(memory, "reserved", 0) // MIB,
+            numa_node=self._tree.numa_node(pci_address(pci)),
+            pci_address=pci_address(pci),
+            minor=minor,
+            partitioned=partitioned,
+        )
 
 
-def _describe(handle: Any, index: int, minor: int, tree: DriverTree) -> Device:
-    memory = memory_of(handle)
-    address = pci_address(pynvml.nvmlDeviceGetPciInfo(handle))
-    mig_mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
-    return Device(
-        id=pynvml.nvmlDeviceGetUUID(handle),
-        vendor=VENDOR,
-        model=pynvml.nvmlDeviceGetName(handle),
-        index=index,
-        memory_mib=memory.total // MIB if memory else 0,  # unified-memory cards report none
-        reserved_mib=getattr(memory, "reserved", 0) // MIB,
-        numa_node=tree.numa_node(address),
-        pci_address=address,
-        minor=minor,
-        partitioned=bool(mig_mode and mig_mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
+def _child(gpu: Device, instance: LiveInstance, compute: LiveCompute) -> Device:
+    return replace(
+        gpu,
+        id=compute.uuid,
+        memory_mib=compute.memory_mib,
+        reserved_mib=0,
+        partitioned=False,
+        parent=gpu.id,
+        profile=instance.profile.device_name(compute.slices),
+        instance_index=compute.position,
+        placement=(instance.start, instance.profile.size),
     )
 
 
-def _instances(handle: Any, gpu: Device) -> Iterator[tuple[Device, Any, int, int]]:
-    if not gpu.partitioned:
-        return
-    names = profile_names(handle, gpu.memory_mib)
-    for position in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        try:
-            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, position)
-            uuid = pynvml.nvmlDeviceGetUUID(instance)
-            gi = pynvml.nvmlDeviceGetGpuInstanceId(instance)
-            ci = pynvml.nvmlDeviceGetComputeInstanceId(instance)
-            size = pynvml.nvmlDeviceGetAttributes(instance)
-            info = pynvml.nvmlGpuInstanceGetInfo(pynvml.nvmlDeviceGetGpuInstanceById(handle, gi))
-        except pynvml.NVMLError_NotFound:
-            continue  # a gap in the list, or an instance that is being destroyed
-        profile = names.get(info.profileId, f"{size.gpuInstanceSliceCount}g")
-        if size.computeInstanceSliceCount != size.gpuInstanceSliceCount:
-            profile = f"{size.computeInstanceSliceCount}c.{profile}"
-        device = replace(
-            gpu,
-            id=uuid,
-            memory_mib=size.memorySizeMB,
-            reserved_mib=0,
-            partitioned=False,
-            parent=gpu.id,
-            profile=profile,
-            instance_index=position,
-            placement=(info.placement.start, info.placement.size),
-        )
-        yield device, instance, gi, ci
+def _record(instance: LiveInstance, readings: dict[str, Readings]) -> Instance:
+    computes = (Compute(c.uuid, c.slices, _pids(readings[c.uuid])) for c in instance.computes)
+    return Instance(instance.profile.name, instance.start, tuple(computes))
+
+
+def _pids(readings: Readings) -> tuple[int, ...]:
+    return tuple(process.pid for process in readings.processes or ())
 
 
 def _recovery(handle: Any) -> Trouble | Literal["not needed", "unknown"]:

@@ -1,28 +1,51 @@
 """A GPU's MIG profiles, as its driver lists them."""
 
+import ctypes
 import math
 from typing import Any
 
 import pynvml
 
 from common.hardware.nvidia.calls import optional
+from common.model.partition import Profile
 
+MOST_PLACEMENTS = 64
 _ATTRIBUTES = {7: "+me", 8: "+me", 10: "+gfx", 11: "+gfx", 12: "+gfx", 17: "+gfx"}
 _ATTRIBUTES |= {13: "-me", 14: "-me", 15: "+me.all", 16: "+me.all"}
 
 
-def profile_names(gpu: Any, total_mib: int) -> dict[int, str]:
-    """Names by profile ID. The query takes an enum, and every other call the ID."""
-    names = {}
-    for enum in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
-        query = pynvml.nvmlDeviceGetGpuInstanceProfileInfo
-        if info := optional(query, gpu, enum) or optional(query, gpu, enum, 1):
-            given = getattr(info, "name", "").removeprefix("MIG ")
-            whole_mib = max(total_mib, info.memorySizeMB)  # the GPU may refuse to tell its own
-            names[info.id] = given or computed_name(
-                enum, info.sliceCount, info.memorySizeMB, whole_mib
+def read_profiles(gpu: Any, total_mib: int) -> dict[int, Profile]:
+    """By profile ID. The first query takes an enum, and every other call the ID."""
+    query = pynvml.nvmlDeviceGetGpuInstanceProfileInfo
+    answers = {
+        enum: optional(query, gpu, enum) or optional(query, gpu, enum, 1)
+        for enum in range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT)
+    }
+    infos = {enum: info for enum, info in answers.items() if info}
+    total_mib = max([total_mib, *(info.memorySizeMB for info in infos.values())])  # it may be 0
+    profiles = {}
+    for enum, info in sorted(infos.items(), key=lambda pair: (pair[1].sliceCount, pair[0])):
+        name = getattr(info, "name", "").removeprefix("MIG ")
+        name = name or computed_name(enum, info.sliceCount, info.memorySizeMB, total_mib)
+        if places := _placements(gpu, info.id):
+            starts = tuple(place.start for place in places)
+            # The count is wrong on some GPUs, but none can have more instances than places.
+            most = min(info.instanceCount, len(starts))
+            size = places[0].size
+            profiles[info.id] = Profile(
+                name, info.sliceCount, info.memorySizeMB, most, starts, size
             )
-    return names
+    return profiles
+
+
+def _placements(gpu: Any, profile_id: int) -> list[Any]:
+    array, count = (
+        (pynvml.c_nvmlGpuInstancePlacement_t * MOST_PLACEMENTS)(),
+        ctypes.c_uint(MOST_PLACEMENTS),
+    )
+    query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+    answered = optional(query, gpu, profile_id, array, ctypes.byref(count)) is not None
+    return list(array[: count.value]) if answered else []
 
 
 def computed_name(enum: int, slices: int, memory_mib: int, total_mib: int) -> str:

@@ -1,10 +1,11 @@
 """What can happen to the simulated machine. Each function changes a State."""
 
+import re
 from collections.abc import Sequence
 
 from common.errors import UserError
 from common.hardware.nvidia.xids import FATAL_XIDS
-from common.hardware.simulator.state import DRIVER_VERSION, Gpu, Signal, State
+from common.hardware.simulator.state import DRIVER_VERSION, Gpu, Process, Signal, State
 
 KEPT_SIGNALS = 256
 _FELL_OFF_THE_BUS = 79
@@ -31,6 +32,27 @@ def heal(state: State, index: int) -> None:
     gpu.lost, gpu.hangs, gpu.recovery_action = False, False, 0
     state.signals = [signal for signal in state.signals if signal.gpu != index]
     _signal(state, index, None)
+
+
+def reset(state: State, index: int) -> None:
+    """A pending mode takes effect, and instances and processes are lost."""
+    heal(state, index)
+    gpu = state.gpus[index]
+    gpu.instances, gpu.processes, gpu.mig_mode = [], [], gpu.mig_pending
+
+
+def run_process(state: State, device: str, pid: int | None) -> None:
+    """Start a process on a GPU (`0`) or an instance (`0:1`); with no pid, end those there."""
+    if not (match := re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", device)):
+        raise UserError(f"cannot read the device {device[:60]!r}; give one like 0 or 0:1")
+    gpu, uuid = gpu_at(state, int(match[1])), None
+    if gpu.mig_mode or match[2]:
+        devices = gpu.mig_devices()
+        if not match[2] or int(match[2]) >= len(devices):
+            raise UserError(f"GPU {match[1]} has {len(devices)} instances; give one of them")
+        uuid = devices[int(match[2])][1].uuid
+    others = [process for process in gpu.processes if process.instance != uuid]
+    gpu.processes = [*gpu.processes, Process(pid, 1024, uuid)] if pid else others
 
 
 def unload_driver(state: State) -> None:

@@ -1,5 +1,6 @@
 """The object that pynvml gets in place of libnvidia-ml."""
 
+import fcntl
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +8,13 @@ from typing import Any, BinaryIO
 
 import pynvml
 
-from common.hardware.simulator import nvml_device, nvml_events, nvml_mig, nvml_sensors
+from common.hardware.simulator import (
+    nvml_device,
+    nvml_events,
+    nvml_mig,
+    nvml_mig_changes,
+    nvml_sensors,
+)
 from common.hardware.simulator.abi import (
     FUNCTIONS,
     Call,
@@ -21,7 +28,7 @@ from common.hardware.simulator.machine import Machine
 from common.hardware.simulator.state import State
 
 # Importing these modules is what exports their functions.
-MODULES = (nvml_device, nvml_events, nvml_mig, nvml_sensors)
+MODULES = (nvml_device, nvml_events, nvml_mig, nvml_mig_changes, nvml_sensors)
 
 
 class SimulatedLibrary:
@@ -40,7 +47,8 @@ class SimulatedLibrary:
             return pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
         self._driver_load = state.boots, state.driver_loads
         # The real library keeps device nodes open, which is how its users can be found.
-        self._attachment = self._attachment or (self.machine.folder / "attached").open("ab")
+        self._attachment = self._attachment or (self.machine.folder / "attached").open("a+b")
+        fcntl.lockf(self._attachment, fcntl.LOCK_SH)
         return pynvml.NVML_SUCCESS
 
     def nvmlShutdown(self) -> Any:
@@ -62,6 +70,16 @@ class SimulatedLibrary:
             return pynvml.NVML_SUCCESS
 
         return exported
+
+    def is_shared(self) -> bool:
+        """Whether another process has the library open."""
+        assert self._attachment
+        try:
+            fcntl.lockf(self._attachment, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+        fcntl.lockf(self._attachment, fcntl.LOCK_SH)
+        return False
 
     def current(self) -> State:
         """The machine, if the driver that this library opened is still the one loaded."""

@@ -12,6 +12,7 @@ from typing import Literal
 from common.errors import UserError
 
 MAX_GPUS = 16
+SUBSYSTEM_ID = 0x18BF10DE
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Model:
     nvlinks: int
     profiles: tuple[Profile, ...] = ()
     consumer: bool = False  # has a fan, and no ECC
+
+    @property
+    def pci_id(self) -> int:
+        return self.pci_device << 16 | 0x10DE
 
 
 # fmt: off

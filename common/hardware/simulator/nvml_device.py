@@ -3,6 +3,7 @@
 from typing import Any
 
 from common.hardware.simulator.abi import Call, Failure, Handle, nvml, require
+from common.hardware.simulator.models import SUBSYSTEM_ID
 from common.hardware.simulator.state import Gpu
 from common.hardware.simulator.wiring import SWITCH, nvlink_ends, pcie_level
 
@@ -61,8 +62,8 @@ def _pci_info(gpu: Gpu) -> dict[str, Any]:
         "busId": f"0000{gpu.pci_address.upper()}",
         "bus": int(bus, 16),
         "device": int(slot, 16),
-        "pciDeviceId": gpu.model.pci_device << 16 | 0x10DE,
-        "pciSubSystemId": 0x18BF10DE,
+        "pciDeviceId": gpu.model.pci_id,
+        "pciSubSystemId": SUBSYSTEM_ID,
     }
 
 

@@ -1,5 +1,6 @@
 """Simulated NVML: MIG profiles, and the instances that exist."""
 
+import ctypes
 from typing import Any
 
 from common.hardware.simulator.abi import Call, Failure, Handle, nvml, require, write
@@ -93,10 +94,13 @@ def _remaining(call: Call, profile_id: int) -> int:
     return min(profile.most - made, len(call.gpu.free_starts(profile)))
 
 
-@nvml("DeviceGetGpuInstanceById")
-def _instance_by_id(call: Call, gi: int) -> Handle:
-    require(any(instance.id == gi for instance in call.gpu.instances), "NOT_FOUND")
-    return Handle(call.handle.gpu, gi)
+@nvml("DeviceGetGpuInstances", raw=True)
+def _instances(call: Call, profile_id: int, array: Any, count: Any) -> None:
+    require(call.gpu.mig_mode)
+    found = [instance for instance in call.gpu.instances if instance.profile_id == profile_id]
+    count.value = len(found)
+    for position, instance in enumerate(found):
+        array[position] = ctypes.cast(Handle(call.handle.gpu, instance.id).address, array._type_)
 
 
 @nvml("GpuInstanceGetInfo")

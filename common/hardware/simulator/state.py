@@ -96,6 +96,13 @@ class Signal(msgspec.Struct):
     xid: int | None  # None: the recovery action changed
 
 
+class Trap(msgspec.Struct):
+    """Makes one change of MIG fail, or hang for as long as the trap is set."""
+
+    change: int
+    hangs: bool = False
+
+
 class State(msgspec.Struct):
     gpus: list[Gpu]
     host_boot: str  # the real machine's, whose reboot is the simulated one's too
@@ -105,3 +112,7 @@ class State(msgspec.Struct):
     library_version: str | None = DRIVER_VERSION
     signals: list[Signal] = []
     signals_sent: int = 0
+    changes: int = 0  # MIG calls so far that would change something
+    trap: Trap | None = None
+    clients: list[str] = []  # other programs or modules that have the driver open
+    cannot_reset: bool = False

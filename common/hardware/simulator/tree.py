@@ -32,6 +32,16 @@ class Tree:
         self._render_libraries(state.library_version)
         self._render_nodes(state)
         self._render_module(state)
+        self._render_clients(state.clients)
+
+    def _render_clients(self, clients: list[str]) -> None:
+        module = "nvidia_drm"
+        for folder in [*self.root.glob("proc/[0-9]*"), *self.root.glob(f"sys/module/{module}")]:
+            shutil.rmtree(folder)
+        for pid, name in enumerate(clients, 4000):
+            self._write(
+                f"sys/module/{name}/refcnt" if name == module else f"proc/{pid}/comm", name[:15]
+            )
 
     def _render_libraries(self, version: str | None) -> None:
         wanted = set()

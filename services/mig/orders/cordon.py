@@ -5,8 +5,9 @@ from msgspec.structs import replace
 from common.model.device import family
 from common.model.holds import Hold
 from common.model.orders import Order
-from services.mig.desk import Scene
-from services.mig.orders.pods import evict_until_free, pods_on
+from common.model.pods import PodName
+from services.mig.desk import Desk, Scene
+from services.mig.orders.pods import Evictor, not_yet_free, pods_on
 from services.mig.orders.progress import OrderEnded, Progress
 from services.mig.state import WorkerState
 
@@ -24,16 +25,16 @@ def _find(order: Order, state: WorkerState, scene: Scene) -> str:
     raise OrderEnded(f"this node has no GPU {wanted!r}; it has {labels or 'none'}", "refused")
 
 
-def begin_cordon(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
-    device, why = _find(order, state, scene), order.arguments["reason"]
+def begin_cordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
+    device, why = _find(order, state, desk.known_scene), order.arguments["reason"]
     if why or device not in state.holds_of(CORDON):
         reason = f"cordoned by {order.author}" + (f": {why}" if why else "")
         state = state.with_hold(CORDON, device, reason)
     return state.with_order(replace(order, device=device))
 
 
-def begin_uncordon(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
-    device = _find(order, state, scene)
+def begin_uncordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
+    device = _find(order, state, desk.known_scene)
     return state.with_hold(CORDON, device, None).with_order(replace(order, device=device))
 
 
@@ -82,10 +83,24 @@ def follow_drain(progress: Progress) -> str:
     progress.step("evict")
     device = _own_hold(progress).device
     try:
-        evicted = evict_until_free(progress, lambda: [_own_hold(progress)])
+        evicted = _evict_until_free(progress)
     except OrderEnded as end:
         if device in progress.desk.state.holds_of(CORDON):
             raise OrderEnded(f"{end}; the GPU stays cordoned", end.state) from end
         raise
     pods = f"evicted {', '.join(map(str, evicted))}" if evicted else "no pod had to be evicted"
     return f"{progress.scene.name_of(device)} is cordoned and empty; {pods}"
+
+
+def _evict_until_free(progress: Progress) -> list[PodName]:
+    evictor = Evictor(progress)
+    while True:
+        with progress.desk.changed:
+            hold, scene = _own_hold(progress), progress.scene
+            devices, obstacle = family(hold.device, scene.devices), not_yet_free([hold], scene)
+            if obstacle is None:
+                return evictor.evicted
+            if not evictor.remaining(devices):
+                progress.await_news(obstacle)
+                continue
+        evictor.evict(devices)

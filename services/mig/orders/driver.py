@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
 from common.model.orders import Order
-from common.model.record import utc_now
-from services.mig.desk import Scene
+from services.mig.desk import Desk, Scene
 from services.mig.orders.pods import pods_on
 from services.mig.orders.progress import OrderEnded, Progress
 from services.mig.state import WorkerState
@@ -20,35 +17,29 @@ PAUSE_LABELS = tuple(
 )
 
 
-def with_release(state: WorkerState, source: str, reason: str | None) -> WorkerState:
-    """Add one reason to keep the driver released, or with None drop it."""
-    releases = {name: why for name, why in state.releases.items() if name != source}
-    releases |= {source: reason} if reason else {}
-    lease = (state.lease or utc_now().isoformat()) if releases else None
-    return replace(state, releases=releases, lease=lease)
-
-
 def follow_labels(state: WorkerState, labels: Mapping[str, str]) -> WorkerState:
     paused = (
         f"{key}={labels[key]}" for key in PAUSE_LABELS if "paused-for-" in labels.get(key, "")
     )
     label = next(paused, None)
-    return with_release(state, BY_LABEL, label and f"the driver is released for the label {label}")
+    return state.with_release(BY_LABEL, label and f"the driver is released for the label {label}")
 
 
 def hold_all_while_released(state: WorkerState, scene: Scene) -> WorkerState:
+    if not state.releases and scene.inventory.lease:
+        return state  # until the prober has seen what became of the GPUs
     gpus = [id for id, device in scene.devices.items() if state.releases and not device.parent]
     return state.with_holds(DRIVER, dict.fromkeys(gpus, "; ".join(state.releases.values())))
 
 
-def begin_release(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
+def begin_release(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
     why = order.arguments["reason"]
     reason = f"the driver is released by {order.author}" + (f": {why}" if why else "")
-    return hold_all_while_released(with_release(state, BY_ORDER, reason), scene)
+    return hold_all_while_released(state.with_release(BY_ORDER, reason), desk.known_scene)
 
 
-def begin_resume(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
-    return hold_all_while_released(with_release(state, BY_ORDER, None), scene)
+def begin_resume(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
+    return hold_all_while_released(state.with_release(BY_ORDER, None), desk.known_scene)
 
 
 def follow_release(progress: Progress) -> str:
@@ -56,6 +47,8 @@ def follow_release(progress: Progress) -> str:
         state, scene = progress.desk.state, progress.scene
         if BY_ORDER not in state.releases:
             raise OrderEnded("a later order resumed the driver", "cancelled")
+        if any(task.changes for task in state.mig.tasks.values()):
+            return "a change of MIG to finish"
         if any(h.id not in scene.advertised.holds_seen for h in state.holds_of(DRIVER).values()):
             return "the plugin to withdraw every GPU"
         return None if scene.inventory.lease == state.lease else "the prober to close the library"

@@ -31,8 +31,7 @@ class Progress:
 
     @property
     def scene(self) -> Scene:
-        assert self.desk.scene, "orders begin only once the node is known"
-        return self.desk.scene
+        return self.desk.known_scene
 
     def step(self, name: str) -> None:
         self._note(step=name, waiting_for="")
@@ -41,9 +40,19 @@ class Progress:
         """Until `lacking` names nothing more to wait for."""
         with self.desk.changed:
             while reason := lacking():
-                self._note(waiting_for=reason)
-                self.check()
-                self.desk.changed.wait(LOOK_SECONDS)
+                self.await_news(reason)
+
+    def await_news(self, reason: str, step: str | None = None) -> None:
+        """Wait for one change. The caller holds the desk's lock, so that it misses none."""
+        self._note(waiting_for=reason, step=step or self.order.step)
+        self.check()
+        self.desk.changed.wait(LOOK_SECONDS)
+
+    def wait_regardless(self, done: Callable[[], bool], reason: str, seconds: float) -> None:
+        """For work that must be finished: no cancel or expiry stops it, and a time-out goes on."""
+        with self.desk.changed:
+            self._note(waiting_for=reason)
+            self.desk.changed.wait_for(done, seconds)
 
     def pause(self, seconds: float, reason: str) -> None:
         """Until it is time to try again."""

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from common.model.orders import Order, OrderState
 from common.model.record import utc_now
 from services.mig import journal
-from services.mig.desk import Desk, Scene
-from services.mig.orders import cordon, driver
+from services.mig.desk import Desk
+from services.mig.orders import cordon, driver, mig
 from services.mig.orders.progress import OrderEnded, Progress
 from services.mig.state import WorkerState
 
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 
 class Action(NamedTuple):
-    begin: Callable[[Order, WorkerState, Scene], WorkerState]
+    begin: Callable[[Order, WorkerState, Desk], WorkerState]
     follow: Callable[[Progress], str]
 
 
-def _begin_cancel(order: Order, state: WorkerState, scene: Scene) -> WorkerState:
+def _begin_cancel(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
     target = state.orders.get(order.arguments["job"])
     if target is None or target.id == order.id:
         raise OrderEnded(f"this node has no job {order.arguments['job']}", "refused")
@@ -46,6 +46,8 @@ ACTIONS = {
     "drain": Action(cordon.begin_cordon, cordon.follow_drain),
     "driver_release": Action(driver.begin_release, driver.follow_release),
     "driver_resume": Action(driver.begin_resume, driver.follow_resume),
+    "mig_apply": Action(mig.begin, mig.follow),
+    "mig_disable": Action(mig.begin, mig.follow),
     "cancel": Action(_begin_cancel, _follow_cancel),
 }
 
@@ -55,21 +57,21 @@ class Runner:
         self._desk = desk
         self._following: set[str] = set()
 
-    def advance(self, scene: Scene) -> None:
+    def advance(self) -> None:
         with self._desk.changed:
             for id in [id for id, order in self._desk.state.orders.items() if order.is_open]:
                 if self._desk.state.orders[id].state == "queued":
-                    self._begin(id, scene)
+                    self._begin(id)
                 if self._desk.state.orders[id].is_open and id not in self._following:
                     self._following.add(id)
                     threading.Thread(target=self._follow, args=(id,), daemon=True).start()
 
-    def _begin(self, id: str, scene: Scene) -> None:
+    def _begin(self, id: str) -> None:
         order = replace(self._desk.state.orders[id], state="running")
         begin = ACTIONS[order.action].begin
         try:
             Progress(self._desk, id).check()
-            self._desk.update(lambda state: begin(order, state.with_order(order), scene))
+            self._desk.update(lambda state: begin(order, state.with_order(order), self._desk))
         except OrderEnded as end:
             self._end(id, end.state, str(end))
 
@@ -86,6 +88,6 @@ class Runner:
     def _end(self, id: str, outcome: OrderState, result: str) -> None:
         with self._desk.changed:
             order = journal.ended(self._desk.state.orders[id], outcome, result, utc_now())
-            self._desk.update(lambda state: state.with_order(order))
+            self._desk.update(lambda state: state.with_ended(order))
             self._following.discard(id)
         self._desk.tell_of_end(order)

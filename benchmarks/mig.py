@@ -1,0 +1,71 @@
+"""Time the solver, and a MIG job from enqueue to the kubelet having the new units.
+
+The second part runs on the real kubelet, so run `make e2e` first. It needs root.
+"""
+
+import random
+import statistics
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import redis
+from rq import Queue
+
+from common.placement.mig_solver import DoesNotFit, plan
+from tests.support.cluster import Cluster, ClusterAgent
+from tests.support.layouts import MIG_MODELS, device, random_case, with_layout
+from tests.support.waiting import wait_for, wait_until_equal
+
+
+def time_solver():
+    for model in MIG_MODELS:
+        dice, times = random.Random(1), []
+        for _ in range(2000):
+            present, busy, wish = random_case(model, dice)
+            gpu, busy_ids = with_layout(model, present), {device(*place) for place in busy}
+            began = time.process_time()
+            with suppress(DoesNotFit):
+                plan(gpu, wish, busy_ids)
+            times.append((time.process_time() - began) * 1000)
+        print(f"solver, {model}: p50 {statistics.median(times):.2f} ms, worst {max(times):.1f} ms")
+
+
+def time_jobs(cluster, agent):
+    connection = redis.Redis(unix_socket_path=str(agent.state_dir / "redis.sock"))
+    queue = Queue("microgpu:node1", connection=connection, serializer="json")
+    recuts = [{"3g.20gb": 1, "1g.5gb": 3}, {"2g.10gb": 3}] * 10
+    for name, wishes in (("recut", recuts), ("change of mode", [None, {"2g.10gb": 3}] * 5)):
+        times = []
+        for wish in wishes:
+            wait_until_equal(cluster.allocatable, len(cluster.offered()))  # as on a quiet node
+            before, began = cluster.offered(), time.monotonic()
+            job = queue.enqueue("microgpu.mig_apply", layouts={"0": wish})
+            count = sum(wish.values()) if wish else 1
+            wait_for("the new units", lambda b=before, n=count: len(cluster.offered() - b) == n)
+            times.append(time.monotonic() - began)
+            wait_for("the job's end", lambda j=job: j.get_status() == "finished")
+        print(
+            f"{len(times)} of {name}: p50 {statistics.median(times):.2f} s, worst {max(times):.2f} s"
+        )
+
+
+def main():
+    time_solver()
+    with tempfile.TemporaryDirectory(prefix="mgpu", dir="/tmp") as folder:
+        cluster = Cluster(Path(folder))
+        agent = ClusterAgent(cluster)
+        try:
+            cluster.up()
+            agent.start().cli("mig", "apply", "7g.40gb", "--gpu", 0)
+            wait_until_equal(lambda: len(cluster.offered()), 8)
+            time_jobs(cluster, agent)
+        finally:
+            agent.log.unlink(missing_ok=True)
+            agent.close()
+            cluster.down()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""Read and write mig-parted's files, bare or inside a ConfigMap."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+import yaml
+
+from common.config.yaml_file import Item, read_documents
+from common.errors import UserError
+from common.model.partition import Partitioning, Wish, by_index
+from common.placement.mig_solver import checked
+
+MOST_INSTANCES = 1000
+_PROFILE = re.compile(r"([0-9]+c\.)?[0-9]+g\.[0-9]+gb([+-][a-z][a-z0-9.,]*)?")
+_FILTER = re.compile(r"(0x[0-9a-f]{1,8})(?::(0x[0-9a-f]{1,8}))?")
+
+
+@dataclass(frozen=True)
+class Entry:
+    item: Item
+    indices: frozenset[int] | None  # None is all
+    filters: tuple[tuple[int, int | None], ...]
+    wish: Wish
+
+    def matches(self, gpu: Partitioning) -> bool:
+        device, subsystem = gpu.pci_ids
+        passes = any(d == device and s in (None, subsystem) for d, s in self.filters)
+        if self.indices is None:
+            return gpu.capable and (passes or not self.filters)
+        return gpu.index in self.indices and (passes or not self.filters)
+
+
+def read_configs(path: Path) -> dict[str, list[Entry]]:
+    documents = [inner for document in read_documents(path) for inner in _unwrapped(document)]
+    if len(documents) != 1:
+        raise UserError(f"{path} holds {len(documents)} mig-parted configs; give it exactly one")
+    fields = documents[0].fields(required=("version", "mig-configs"))
+    if fields["version"].text() != "v1":
+        raise fields["version"].error("unknown version; give v1")
+    configs = fields["mig-configs"].entries()
+    if not configs:
+        raise fields["mig-configs"].error("give at least one named config")
+    return {name: [_entry(entry) for entry in item.items()] for name, item in configs.items()}
+
+
+def choose(configs: Mapping[str, list[Entry]], name: str | None) -> list[Entry]:
+    if name is None and len(configs) == 1:
+        return next(iter(configs.values()))
+    if name and name in configs:
+        return configs[name]
+    near = get_close_matches((name or "")[:100], configs, n=5) or list(configs)[:10]
+    wrong = f"the file has no config {name[:100]!r}" if name else "the file has several configs"
+    raise UserError(f"{wrong}; choose one with -c, such as {', '.join(near)}")
+
+
+def wishes_of(entries: Sequence[Entry], gpus: Sequence[Partitioning]) -> dict[str, Wish]:
+    """By GPU. The last entry that matches wins, and a GPU that none matches is left out."""
+    wishes = {}
+    for gpu in gpus:
+        if entry := next((entry for entry in reversed(entries) if entry.matches(gpu)), None):
+            try:
+                wishes[gpu.gpu] = checked(gpu, entry.wish)
+            except UserError as error:
+                raise entry.item.error(str(error)) from error
+    return wishes
+
+
+def export(configs: Mapping[str, Sequence[Partitioning]]) -> dict[str, object]:
+    """A file with these GPUs' present layouts, as plain data."""
+    exported = {}
+    for name, gpus in configs.items():
+        groups: dict[str, tuple[Wish, list[int]]] = {}
+        for gpu in by_index(gpus):
+            wish = gpu.counts(gpu.layout)
+            groups.setdefault(repr(wish), (wish, []))[1].append(gpu.index)
+        exported[name] = [
+            {"devices": indices, "mig-enabled": wish is not None}
+            | ({} if wish is None else {"mig-devices": wish})
+            for wish, indices in groups.values()
+        ]
+    return {"version": "v1", "mig-configs": exported}
+
+
+def as_yaml(data: object) -> str:
+    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None)
+
+
+def _unwrapped(document: Item) -> list[Item]:
+    fields = document.entries()
+    if "kind" not in fields:
+        return [document]
+    if fields["kind"].text() != "ConfigMap" or "data" not in fields:
+        return []
+    texts = [item for item in fields["data"].entries().values() if item.mentions("mig-configs")]
+    return [inner for item in texts for inner in item.embedded()]
+
+
+def _entry(item: Item) -> Entry:
+    fields = item.fields(("devices", "mig-enabled"), ("device-filter", "mig-devices"))
+    devices, counts = fields["devices"], fields.get("mig-devices")
+    indices = None
+    if devices.is_list or devices.text() != "all":
+        indices = frozenset(index.number(0, 9999) for index in devices.items())
+    filters = (
+        tuple(map(_filter, fields["device-filter"].one_or_many()))
+        if "device-filter" in fields
+        else ()
+    )
+    wish = _counts(counts) if counts else {}
+    if not fields["mig-enabled"].boolean():
+        if wish and counts:
+            raise counts.error("mig-enabled is false; remove these instances, or make it true")
+        return Entry(item, indices, filters, None)
+    if counts is None:
+        raise item.error("the key mig-devices is missing; add it, as {} for no instance")
+    return Entry(counts, indices, filters, wish)
+
+
+def _counts(item: Item) -> dict[str, int]:
+    counts = {}
+    for name, count in item.entries().items():
+        if not _PROFILE.fullmatch(name.lower()):
+            raise count.error(f"{name[:60]!r} is not a profile's name; give one like 3g.20gb")
+        counts[name] = count.number(0, MOST_INSTANCES)
+    if counts and not any(counts.values()):
+        raise item.error("all counts are 0; give {} for no instance")
+    return counts
+
+
+def _filter(item: Item) -> tuple[int, int | None]:
+    # mig-parted lets a malformed filter match nothing, which silently leaves GPUs out.
+    if not (match := _FILTER.fullmatch(item.text().lower())):
+        raise item.error('give a device filter like "0x20B010DE"')
+    return int(match[1], 16), int(match[2], 16) if match[2] else None

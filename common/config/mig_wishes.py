@@ -1,0 +1,80 @@
+"""Each way to ask for a MIG layout, turned into a wish for each GPU."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from common.config import mig_parted
+from common.errors import UserError
+from common.model.partition import Partitioning, Wish, by_index
+from common.placement.mig_solver import checked, most_that_fit
+
+CONFIG_LABEL = "nvidia.com/mig.config"
+STATE_LABEL = "nvidia.com/mig.config.state"
+REASON_ANNOTATION = "nvidia.com/mig.config.reason"
+
+
+def parse_counts(words: Sequence[str]) -> dict[str, int]:
+    """From `3g.20gb=1 1g.5gb=3`. A name alone counts once."""
+    counts: dict[str, int] = {}
+    for word in words:
+        if not (match := re.fullmatch(r"([^=\s]{1,60})(?:=([0-9]{1,3}))?", word.strip(" ,"))):
+            raise UserError(f"cannot read {word[:60]!r}; give PROFILE=COUNT, as in 3g.20gb=2")
+        counts[match[1]] = counts.get(match[1], 0) + int(match[2] or 1)
+    if not any(counts.values()):
+        raise UserError("all counts are 0; for MIG mode with no instance give -c all-enabled")
+    return counts
+
+
+def pick_gpus(
+    gpus: Sequence[Partitioning], names: Sequence[str | int] | None
+) -> list[Partitioning]:
+    """By index or UUID; with no names, all."""
+    known = {name: gpu for gpu in gpus for name in (gpu.gpu, str(gpu.index))}
+    for name in names or ():
+        if str(name) not in known:
+            indices = ", ".join(str(gpu.index) for gpu in by_index(gpus)) or "none"
+            raise UserError(f"there is no GPU {str(name)[:60]!r}; the node has {indices}")
+    return by_index({known[str(name)] for name in names} if names else gpus)
+
+
+def same_for_all(wish: Wish, gpus: Sequence[Partitioning], by_name: bool) -> dict[str, Wish]:
+    """A GPU without MIG is passed over, unless it was asked for by name."""
+    return {gpu.gpu: checked(gpu, wish) for gpu in gpus if gpu.capable or by_name}
+
+
+def named_config(name: str, file: Path | None, gpus: Sequence[Partitioning]) -> dict[str, Wish]:
+    """A config of the file, or else one of the MIG manager's stock names."""
+    configs = mig_parted.read_configs(file) if file else {}
+    if name in configs:
+        return mig_parted.wishes_of(configs[name], gpus)
+    wishes = {}
+    for gpu in gpus:
+        stock = stock_configs(gpu)
+        if gpu.capable and name not in stock:
+            known = ", ".join([*list(configs)[:20], *stock])
+            raise UserError(f"no config {name[:100]!r} exists for {gpu.name}; there are {known}")
+        if gpu.capable:
+            wishes[gpu.gpu] = checked(gpu, stock[name])
+    return wishes
+
+
+def stock_configs(gpu: Partitioning) -> Mapping[str, Wish]:
+    stock: dict[str, Wish] = {"all-disabled": None, "all-enabled": {}}
+    stock |= {f"all-{p.name.replace('+', '.')}": {p.name: p.most} for p in gpu.profiles}
+    largest_first = sorted(gpu.profiles, key=lambda profile: -profile.size)
+    smallest = {profile.slices: profile.name for profile in largest_first if profile.is_plain}
+    if smallest:
+        balance = {1: 2, 2: 1, 3: 1}
+        stock["all-balanced"] = {
+            smallest[n]: count for n, count in balance.items() if n in smallest
+        }
+    return stock
+
+
+def from_variables(gpu: Partitioning, profile: str, count: int) -> tuple[Wish, str | None]:
+    """The wish of MIG_PROFILE and MIG_INSTANCE_COUNT, and a warning if it was cut down."""
+    checked(gpu, {profile: 1})
+    most = most_that_fit(gpu, profile)
+    warning = f"MIG_INSTANCE_COUNT is {count}, but only {most} of {profile} fit {gpu.model}"
+    return checked(gpu, {profile: min(count or most, most)}), warning if count > most else None

@@ -1,0 +1,121 @@
+"""How a GPU is cut into MIG instances, and how it could be.
+
+A wished-for Slot and a live Instance are two types. A slot is known by its GPU, profile and start,
+since the driver reuses IDs, and UUIDs may or may not recur.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from common.model.record import Record
+
+# Counts by profile name. Empty is MIG mode with no instance, and None is MIG off.
+Wish = dict[str, int] | None
+
+
+class Profile(Record, frozen=True):
+    name: str
+    slices: int  # of compute
+    memory_mib: int
+    most: int
+    starts: tuple[int, ...]
+    size: int  # in memory slices
+
+    @property
+    def is_plain(self) -> bool:
+        return not re.search(r"[+-]", self.name)
+
+    @property
+    def compute_sizes(self) -> list[int]:
+        """A split compute instance takes at most about half of its GPU instance."""
+        return [*range(1, min((self.slices + 3) // 2, self.slices)), self.slices]
+
+    def mask(self, start: int) -> int:
+        """The memory slices that it takes there, as bits."""
+        return ((1 << self.size) - 1) << start
+
+    def device_name(self, compute_slices: int) -> str:
+        return self.name if compute_slices == self.slices else f"{compute_slices}c.{self.name}"
+
+
+class Slot(Record, frozen=True):
+    profile: str
+    start: int
+    computes: tuple[int, ...]  # the slices of each compute instance, largest first
+
+
+Layout = tuple[Slot, ...] | None  # None is MIG off
+
+
+class Compute(Record, frozen=True):
+    """A compute instance, which is a device."""
+
+    id: str
+    slices: int
+    pids: tuple[int, ...] = ()
+
+
+class Instance(Record, frozen=True):
+    """A GPU instance. Without a compute instance it is no device, but holds its slices."""
+
+    profile: str
+    start: int
+    computes: tuple[Compute, ...]
+
+    @property
+    def slot(self) -> Slot:
+        sizes = sorted((compute.slices for compute in self.computes), reverse=True)
+        return Slot(self.profile, self.start, tuple(sizes))
+
+
+class Partitioning(Record, frozen=True):
+    """One GPU, as its driver describes it."""
+
+    gpu: str
+    index: int
+    model: str
+    pci_ids: tuple[int, int]  # device and vendor; subsystem device and vendor
+    capable: bool = False
+    enabled: bool = False
+    pending: bool = False  # the mode after the next reset
+    profiles: tuple[Profile, ...] = ()
+    instances: tuple[Instance, ...] = ()
+    pids: tuple[int, ...] = ()  # of processes on the whole GPU
+    holders: tuple[str, ...] = ()  # what would block a change of mode, each with its remedy
+
+    @property
+    def name(self) -> str:
+        return f"GPU {self.index} ({self.model})"
+
+    @property
+    def layout(self) -> Layout:
+        return tuple(instance.slot for instance in self.instances) if self.enabled else None
+
+    @property
+    def computes(self) -> list[Compute]:
+        return [compute for instance in self.instances for compute in instance.computes]
+
+    def profile(self, name: str) -> Profile:
+        return next(profile for profile in self.profiles if profile.name == name)
+
+    def counts(self, layout: Layout) -> Wish:
+        if layout is None:
+            return None
+        names = (self.profile(s.profile).device_name(c) for s in layout for c in s.computes)
+        return dict(sorted(Counter(names).items()))
+
+    def with_processes(self) -> dict[str, tuple[int, ...]]:
+        """By device."""
+        pids = {compute.id: compute.pids for compute in self.computes} | {self.gpu: self.pids}
+        return {device: found for device, found in pids.items() if found}
+
+
+def describe(wish: Wish) -> str:
+    if wish is None:
+        return "MIG off"
+    return " ".join(f"{name}={count}" for name, count in wish.items()) or "no instance"
+
+
+def by_index(gpus: Iterable[Partitioning]) -> list[Partitioning]:
+    return sorted(gpus, key=lambda gpu: gpu.index)

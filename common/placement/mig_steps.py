@@ -1,0 +1,57 @@
+"""The driver calls that lead from the instances that a GPU has to a layout."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+from typing import Literal, NamedTuple
+
+from common.model.partition import Compute, Instance, Layout, Partitioning
+
+
+class Step(NamedTuple):
+    kind: Literal["destroy compute", "destroy", "enable", "disable", "create", "create compute"]
+    profile: str = ""
+    start: int = 0
+    slices: int = 0
+    device: str = ""  # the device that it ends
+
+    def __str__(self) -> str:
+        if self.kind in ("enable", "disable"):
+            return f"{self.kind} MIG"
+        verb, _, compute = self.kind.partition(" ")
+        part = f"{self.slices}c in " if compute else ""
+        return f"{verb} {part}{self.profile} at slice {self.start}"
+
+
+def surplus(instance: Instance, wanted: Sequence[int], spared: Set[str]) -> list[Compute]:
+    """The compute instances that must go; of equal ones, those in `spared` last."""
+    left, going = Counter(wanted), []
+    for compute in sorted(instance.computes, key=lambda compute: compute.id not in spared):
+        left[compute.slices] -= 1
+        if left[compute.slices] < 0:
+            going.append(compute)
+    return going
+
+
+def steps_to(gpu: Partitioning, layout: Layout, spared: Set[str]) -> list[Step]:
+    return list(_steps(gpu, layout, spared))
+
+
+def _steps(gpu: Partitioning, layout: Layout, spared: Set[str]) -> Iterator[Step]:
+    slots = {(slot.profile, slot.start): slot for slot in layout or ()}
+    live = {(instance.profile, instance.start): instance for instance in gpu.instances}
+    for place, instance in live.items():
+        for compute in surplus(instance, slots[place].computes if place in slots else (), spared):
+            yield Step("destroy compute", *place, compute.slices, compute.id)
+        if place not in slots:
+            yield Step("destroy", *place)
+    if gpu.enabled and layout is None:
+        yield Step("disable")
+    if not gpu.enabled and layout is not None:
+        yield Step("enable", device=gpu.gpu)
+    for place, slot in slots.items():
+        if place not in live:
+            yield Step("create", *place)
+        present = Counter(live[place].slot.computes if place in live else ())
+        # The driver places compute instances itself, which works if the largest come first.
+        for slices in sorted((Counter(slot.computes) - present).elements(), reverse=True):
+            yield Step("create compute", *place, slices)

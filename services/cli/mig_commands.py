@@ -1,0 +1,154 @@
+"""Commands that plan and change MIG layouts."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from common.config.settings import Settings
+from services.cli.options import Command, node_filter, output_option, with_redis
+from services.cli.order_commands import order_command
+
+if TYPE_CHECKING:
+    from services.cli.jobs import Sending
+    from services.cli.mig_targets import Asked, Selection
+
+Decorator = Callable[[Command], Command]
+
+
+def _grouped(name: str, kind: str, *options: Decorator) -> Decorator:
+    """Give a command some options, and pass it their values as one record of `mig_targets`."""
+
+    def decorate(function: Command) -> Command:
+        @functools.wraps(function)
+        def command(*positional: Any, **arguments: Any) -> Any:
+            from services.cli import mig_targets
+
+            record = getattr(mig_targets, kind)
+            values = {field: arguments.pop(field, None) for field in record._fields}
+            return function(*positional, **arguments, **{name: record(**values)})
+
+        decorated: Command = command
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+_WHERE: tuple[Decorator, ...] = (
+    node_filter,
+    click.option("-l", "--selector", help="Only nodes with these labels, as in kubectl."),
+    click.option("--gpu", multiple=True, help="Only these GPUs: 0,1 or a UUID; may be repeated."),
+)
+_simulate = click.option("--simulate", help="Use a table, as in 1xa100-40gb, and no node.")
+_on_nodes = _grouped("where", "Selection", *_WHERE)
+_on_nodes_or_offline = _grouped("where", "Selection", *_WHERE, _simulate)
+_layout = _grouped(
+    "asked",
+    "Asked",
+    click.argument("counts", nargs=-1, metavar="[PROFILE=COUNT]..."),
+    click.option("-f", "--file", type=click.Path(path_type=Path), help="A mig-parted file."),
+    click.option(
+        "-c", "--config", help="A config of that file, or a stock name like all-balanced."
+    ),
+)
+_manner = _grouped(
+    "manner",
+    "Manner",
+    click.option(
+        "--when-idle", is_flag=True, help="Hold what is in the way, and wait for its pods."
+    ),
+    click.option("--evict", is_flag=True, help="Evict those pods, within their budgets."),
+    click.option(
+        "--max-unavailable", type=click.IntRange(1, 100), default=1, help="Nodes at once (1)."
+    ),
+)
+
+
+@click.group()
+def mig() -> None:
+    """Plan, change and check MIG layouts."""
+
+
+@mig.command()
+@_on_nodes_or_offline
+@output_option
+@with_redis
+def profiles(settings: Settings, output: str, where: "Selection") -> None:
+    """List the profiles that each GPU has."""
+    from services.cli import mig_views
+
+    mig_views.show_profiles(settings, where, output)
+
+
+@mig.command()
+@_layout
+@_on_nodes_or_offline
+@output_option
+@with_redis
+def plan(settings: Settings, output: str, where: "Selection", asked: "Asked") -> None:
+    """Draw what a layout would change, and change nothing.
+
+    It exits 0 if the layout fits, 1 if it does not or something is in the way, and 2 on bad input.
+
+    Example: microgpu mig plan --simulate 1xa100-40gb 3g.20gb=1 1g.5gb=3
+    """
+    from services.cli import mig_views
+
+    mig_views.show_plan(settings, where, asked, output)
+
+
+@mig.command("assert")
+@_layout
+@_on_nodes
+@output_option
+@with_redis
+def assert_(settings: Settings, output: str, where: "Selection", asked: "Asked") -> None:
+    """Exit 0 if the GPUs have this layout, and 1 if not. Places are not compared."""
+    from services.cli import mig_views
+
+    mig_views.assert_layout(settings, where, asked, output)
+
+
+@mig.command()
+@_on_nodes
+@output_option
+@with_redis
+def export(settings: Settings, output: str, where: "Selection") -> None:
+    """Print the present layouts as a mig-parted file, with a config for each node."""
+    from services.cli import mig_views
+
+    mig_views.export(settings, where, output)
+
+
+@mig.command()
+@_layout
+@_on_nodes
+@_manner
+@order_command
+def apply(sending: "Sending", where: "Selection", asked: "Asked", manner: Any) -> None:
+    """Give the GPUs this layout, now and after each reboot.
+
+    Only what differs is changed. An instance in use is never touched.
+    """
+    from services.cli.mig_rollout import roll_out
+
+    roll_out(sending, where, asked, manner)
+
+
+@mig.command()
+@_on_nodes
+@_manner
+@order_command
+def disable(sending: "Sending", where: "Selection", manner: Any) -> None:
+    """Destroy the instances and turn MIG off."""
+    from services.cli.mig_rollout import roll_out
+    from services.cli.mig_targets import Asked
+
+    roll_out(sending, where, Asked((), None, "all-disabled"), manner)
+
+
+COMMANDS = [mig]

@@ -1,0 +1,120 @@
+"""Which GPUs a `mig` command is about, and what it asks of each."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from common.config import mig_parted, mig_wishes
+from common.config.selector import parse_selector
+from common.config.settings import Settings
+from common.errors import UserError
+from common.hardware.simulator.offline import offline_gpus
+from common.model.partition import Partitioning, Wish
+from common.store import keys
+from common.store.node import View
+from services.cli.fleet_access import chosen_nodes, open_fleet
+from services.cli.output import Failure
+
+
+class Selection(NamedTuple):
+    node: tuple[str, ...]
+    selector: str | None
+    gpu: tuple[str, ...]
+    simulate: str | None
+
+
+class Asked(NamedTuple):
+    counts: tuple[str, ...]
+    file: Path | None
+    config: str | None
+
+
+class Manner(NamedTuple):
+    when_idle: bool
+    evict: bool
+    max_unavailable: int
+
+
+@dataclass(frozen=True)
+class Target:
+    node: str | None  # None offline
+    gpus: list[Partitioning]
+    by_name: bool
+    users: Mapping[str, list[str]] = field(default_factory=dict)  # pods and processes, by device
+
+    def title(self, gpu: Partitioning) -> str:
+        return f"{self.node} {gpu.name}" if self.node else gpu.name
+
+
+def find_targets(
+    settings: Settings, where: Selection, may_be_offline: bool = False
+) -> list[Target]:
+    names = [name.strip() for given in where.gpu for name in given.split(",")]
+    on_nodes = where.node or where.selector is not None
+    if where.simulate and on_nodes:
+        raise UserError("--simulate plans without a node; leave out --node and --selector")
+    # In a simulated agent's pod the variable is set too, and there the node is meant.
+    has_redis = settings.cluster_redis_url or settings.redis_url or settings.redis_socket.exists()
+    by_variable = may_be_offline and not (on_nodes or has_redis) and os.environ.get("SIMULATE")
+    if simulate := where.simulate or by_variable:
+        return [Target(None, mig_wishes.pick_gpus(offline_gpus(simulate), names), bool(names))]
+
+    matches = parse_selector(where.selector) if where.selector is not None else None
+    with open_fleet(settings, where.node) as fleet:
+        nodes = chosen_nodes(fleet, where.node)
+        views = fleet.read([n.node for n in nodes], keys.PARTITIONS, keys.ALLOCATIONS, keys.LABELS)
+    if matches:
+        known = [(node, views[node.node][keys.LABELS]) for node in nodes]
+        nodes = [node for node, labels in known if labels is not None and matches(labels)]
+    if not nodes:
+        raise UserError(
+            "no node matches; see `microgpu status` and `kubectl get nodes --show-labels`"
+        )
+    if stale := [node.node for node in nodes if node.stale]:
+        raise Failure(f"stale: {', '.join(stale[:10])}; leave them out, or `microgpu node forget`")
+    return [_target(node.node, views[node.node], names) for node in nodes]
+
+
+def _target(node: str, view: View, names: list[str]) -> Target:
+    try:
+        gpus = mig_wishes.pick_gpus(list(view[keys.PARTITIONS].values()), names)
+    except UserError as error:
+        raise UserError(f"{node}: {error}") from error
+    users = defaultdict(list)
+    for device, pod in sorted(
+        {(a.device, f"{a.namespace}/{a.pod}") for a in view[keys.ALLOCATIONS].values()}
+    ):
+        users[device].append(pod)
+    for gpu in gpus:
+        for device, pids in gpu.with_processes().items():
+            users[device] = users[device] or [f"process {pid}" for pid in pids]
+    return Target(node, gpus, bool(names), dict(users))
+
+
+def wishes_by_target(asked: Asked, targets: list[Target]) -> list[tuple[Target, dict[str, Wish]]]:
+    wishes_of, found = _reader(asked), []
+    for target in targets:
+        try:
+            found.append((target, wishes_of(target)))
+        except UserError as error:
+            raise UserError(f"{target.node}: {error}" if target.node else str(error)) from error
+    if not any(wishes for _, wishes in found):
+        raise UserError(
+            "no chosen GPU has MIG and is named by this layout; see `microgpu mig profiles`"
+        )
+    return found
+
+
+def _reader(asked: Asked) -> Callable[[Target], dict[str, Wish]]:
+    if bool(asked.counts) == bool(asked.file or asked.config):
+        raise UserError("give one layout: PROFILE=COUNT..., or -f FILE -c NAME, or -c STOCK-NAME")
+    if asked.counts:
+        counts = mig_wishes.parse_counts(asked.counts)
+        return lambda target: mig_wishes.same_for_all(counts, target.gpus, target.by_name)
+    if asked.file:
+        entries = mig_parted.choose(mig_parted.read_configs(asked.file), asked.config)
+        return lambda target: mig_parted.wishes_of(entries, target.gpus)
+    return lambda target: mig_wishes.named_config(asked.config or "", None, target.gpus)

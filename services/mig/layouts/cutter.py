@@ -1,0 +1,103 @@
+"""Make changes in a short-lived process, so that the worker never holds or hangs in the driver.
+
+The worker writes one request to its input. It answers with a line for each step, then the outcome.
+"""
+
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from common.config.settings import Settings
+from common.errors import UserError
+from common.hardware.backend import DriverError
+from common.hardware.detect import find_backend
+from common.model.record import Record
+from common.process.lifetime import die_with, set_process_name
+from common.process.locks import become_only
+from services.mig.layouts.change import Outcome, carry_out, undo
+from services.mig.layouts.records import Change
+
+RESET_SECONDS = 60.0  # beyond the driver's time-out, since a change of mode resets the GPU
+_PATHS = ("state_dir", "host_root", "driver_root")
+
+
+class _Request(Record, frozen=True):
+    simulate: str | None
+    paths: dict[str, str]
+    changes: dict[str, Change]
+    undo_because: str | None
+
+
+class CutterLost(Exception):
+    """It died or hung, and the hardware may be half changed."""
+
+
+class Cutter:
+    """Start it early: it does its imports while the holds are being confirmed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+
+    def run(
+        self, changes: Mapping[str, Change], undo_because: str | None, tell: Callable[[str], None]
+    ) -> Outcome:
+        settings, process = self._settings, self._process
+        assert process.stdin and process.stdout
+        paths = {name: str(path) for name in _PATHS if (path := getattr(settings, name))}
+        request = _Request(settings.simulate, paths, dict(changes), undo_because)
+        patience = settings.driver_timeout + RESET_SECONDS
+        try:
+            process.stdin.write(msgspec.json.encode(request) + b"\n")
+        except BrokenPipeError as error:
+            raise CutterLost("the process that makes changes could not start") from error
+        while select.select([process.stdout], [], [], patience)[0]:
+            if not (line := process.stdout.readline()).endswith(b"\n"):
+                raise CutterLost("the process that makes changes died")
+            news = msgspec.json.decode(line, type=str | Outcome)
+            if isinstance(news, Outcome):
+                return news
+            tell(news)
+        raise CutterLost(f"a driver call did not return in {patience:g} s")
+
+    def close(self) -> None:
+        self._process.kill()
+        try:
+            self._process.communicate(timeout=2)
+        except subprocess.TimeoutExpired:
+            self._process.returncode = -1  # stuck in the driver; its lock keeps a successor out
+
+
+def _say(news: str | Outcome) -> None:
+    os.write(1, msgspec.json.encode(news) + b"\n")
+
+
+def _serve(request: _Request) -> Outcome:
+    paths: dict[str, Any] = {name: Path(path) for name, path in request.paths.items()}
+    settings = Settings(simulate=request.simulate, **paths)
+    become_only("cutter", settings.state_dir)
+    backend = find_backend(settings)
+    backend.open()
+    if request.undo_because:
+        return undo(backend, request.changes, request.undo_because, _say)
+    return carry_out(backend, request.changes, _say)
+
+
+if __name__ == "__main__":
+    die_with(int(sys.argv[1]))
+    set_process_name("mgpu-cutter")
+    try:
+        _say(_serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=_Request)))
+    except (DriverError, UserError) as failure:
+        _say(Outcome("stuck", f"cannot open the driver: {failure}"))

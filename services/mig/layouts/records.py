@@ -1,0 +1,48 @@
+"""What the worker's state file keeps about MIG."""
+
+from typing import Literal
+
+from common.model.device import Epoch
+from common.model.partition import Layout, Wish
+from common.model.pools import LabelAnswer
+from common.model.record import Record
+
+Source = Literal["job", "label", "variables"]
+
+
+class Desired(Record, frozen=True):
+    wish: Wish
+    source: Source
+
+
+class Change(Record, frozen=True):
+    """One GPU's way from a layout to another. Journalled before the driver is called."""
+
+    old: Layout
+    new: Layout
+    spared: tuple[str, ...]  # devices that are not held, and so must not be touched
+
+
+class Task(Record, frozen=True):
+    """What is left of one order."""
+
+    wishes: dict[str, Desired]  # by GPU
+    changes: dict[str, Change] = {}  # under way
+    failure: str | None = None  # with changes, they are being undone; without, the order is over
+    done: tuple[str, ...] = ()  # for its result
+
+
+class MigState(Record, frozen=True):
+    desired: dict[str, Desired] = {}  # by GPU
+    settled: dict[str, Epoch] = {}  # the driver load in which a GPU last got what it should have
+    tasks: dict[str, Task] = {}  # by order, oldest first
+    troubles: dict[str, str] = {}  # by GPU: why it is not settled
+    unread: tuple[str, ...] = ()  # GPUs that the prober has not seen since they were changed
+    label: str | None = None  # the value that has been acted on
+    label_order: str | None = None
+    label_answer: LabelAnswer | None = None
+    variables: str = ""  # likewise
+
+    def in_hand(self) -> set[str]:
+        """GPUs that an order is about, or whose change the prober has yet to see."""
+        return {*self.unread, *(gpu for task in self.tasks.values() for gpu in task.wishes)}

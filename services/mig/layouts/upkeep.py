@@ -1,0 +1,207 @@
+"""Make layouts last: answer the label and the variables, restore after a reboot, notice drift.
+
+Whatever needs a change becomes an order in the journal, like an admin's.
+"""
+
+import functools
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from common.config import mig_wishes
+from common.errors import UserError
+from common.model.orders import Order
+from common.model.partition import Partitioning, by_index, describe
+from common.model.pools import LabelAnswer
+from common.model.record import utc_now
+from common.placement.mig_solver import DoesNotFit, plan
+from services.mig.desk import Desk, Scene
+from services.mig.layouts.records import Desired, Task
+from services.mig.state import READ_BACK, WorkerState
+
+log = logging.getLogger(__name__)
+
+ORDER_SECONDS = 3600
+RETRY_SECONDS = 300.0
+LABELS_SECONDS = 60.0  # a first boot waits this long for the API server
+READING_LABELS = "the node's labels, which may ask for MIG, are being read"
+
+
+class Upkeep:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._settings = desk.service.settings
+        self._started = time.monotonic()
+        self._tried: dict[str, list[float]] = {}  # by GPU: when its last orders were given
+        self._epoch: object = None
+        self._drift: dict[str, str] = {}
+        self._labels_known = desk.api is None
+
+    def step(self, scene: Scene, labels: Mapping[str, str] | None) -> None:
+        self._labels_known |= labels is not None
+        gpus = [gpu for gpu in by_index(scene.partitions.values()) if gpu.capable]
+        desk = self._desk
+        with desk.changed:
+            if desk.prober_has_looked:
+                desk.update(lambda state: state.with_holds(READ_BACK, {}).with_mig(unread=()))
+            if desk.state.releases:  # a reset may follow, which ends instances as a reload does
+                desk.update_mig(settled={})
+            if desk.state.releases or self._epoch != scene.inventory.epoch:
+                self._epoch, self._tried = scene.inventory.epoch, {}
+            if scene.partitions and desk.prober_has_looked and not desk.state.lease:
+                self._follow_variables(gpus)
+                if labels is not None:
+                    self._follow_label(labels.get(mig_wishes.CONFIG_LABEL), gpus)
+                self._settle(gpus, scene)
+            self._answer_label()
+            self._tell_of_drift(gpus, scene)
+
+    def frozen(self, scene: Scene) -> dict[str, str]:
+        """GPUs of which nothing new may be offered, with the reason."""
+        mig, epoch = self._desk.state.mig, scene.inventory.epoch
+        waiting = "its MIG layout is being made" if self._labels_known else READING_LABELS
+        reasons = {
+            id: mig.troubles.get(id, waiting)
+            for id, device in scene.devices.items()
+            if not device.parent
+            and mig.settled.get(id) != epoch
+            and (id not in scene.partitions or scene.partitions[id].capable)
+        }
+        reasons |= dict.fromkeys(mig.unread, "the prober has yet to see its new MIG layout")
+        for order, task in mig.tasks.items():
+            reasons |= dict.fromkeys(task.changes, f"job {order} is changing its MIG layout")
+        return reasons
+
+    def _follow_variables(self, gpus: list[Partitioning]) -> None:
+        settings, mig = self._settings, self._desk.state.mig
+        given = f"{settings.mig_profile} {settings.mig_instance_count} {settings.skip_configured}"
+        variables = given if settings.enable_mig else ""
+        if variables != mig.variables:
+            desired = {id: d for id, d in mig.desired.items() if d.source != "variables"}
+            settled = {id: epoch for id, epoch in mig.settled.items() if id in desired}
+            self._desk.update_mig(variables=variables, desired=desired, settled=settled)
+        notes = set()
+        for gpu in gpus if variables else ():
+            if gpu.gpu not in mig.desired or mig.desired[gpu.gpu].source == "variables":
+                try:
+                    notes.add(self._from_variables(gpu)[1])
+                except UserError as error:
+                    notes.add(f"ENABLE_MIG is not followed: {error}".replace(gpu.name, gpu.model))
+        self._desk.service.warning("variables", "; ".join(sorted(filter(None, notes))) or None)
+
+    def _from_variables(self, gpu: Partitioning) -> tuple[Desired, str | None]:
+        profile, count = self._settings.mig_profile, self._settings.mig_instance_count
+        wish, warning = mig_wishes.from_variables(gpu, profile, count)
+        return Desired(wish, "variables"), warning
+
+    def _follow_label(self, value: str | None, gpus: list[Partitioning]) -> None:
+        desk, mig = self._desk, self._desk.state.mig
+        if value == mig.label:
+            return
+        if (earlier := desk.state.orders.get(mig.label_order or "")) and earlier.is_open:
+            desk.update(
+                lambda state: state.with_order(replace(earlier, cancelled_by="a new label"))
+            )
+        desk.update_mig(label=value, label_order=None, label_answer=None)
+        if not value:
+            return
+        try:
+            wishes = mig_wishes.named_config(value, self._settings.mig_config_file, gpus)
+            if not wishes and value != "all-disabled":
+                raise UserError(f"the config {value} fits no GPU of this node that has MIG")
+        except UserError as error:
+            desk.update_mig(label_answer=LabelAnswer("failed", str(error)))
+            desk.service.event("MigConfigFailed", f"the label's config failed: {error}", "warning")
+            return
+        desired = {id: Desired(wish, "label") for id, wish in wishes.items()}
+        desk.update_mig(label_order=self._order(desired, "label"))
+
+    def _answer_label(self) -> None:
+        order = self._desk.state.orders.get(self._desk.state.mig.label_order or "")
+        if order and order.is_open:
+            waiting = order.waiting_for and f"waiting for {order.waiting_for}"
+            self._desk.update_mig(label_answer=LabelAnswer("pending", waiting))
+        elif order and order.state == "succeeded":
+            self._desk.update_mig(label_answer=LabelAnswer("success"))
+        elif order:
+            self._desk.update_mig(label_answer=LabelAnswer("failed", order.result))
+
+    def _settle(self, gpus: list[Partitioning], scene: Scene) -> None:
+        """See to it that each GPU has what it should, once in each load of the driver."""
+        desk, epoch, now = self._desk, scene.inventory.epoch, time.monotonic()
+        mig, first_tries = desk.state.mig, {}
+        may_guess = self._labels_known or now - self._started > LABELS_SECONDS
+        unsettled = [gpu for gpu in gpus if mig.settled.get(gpu.gpu) != epoch]
+        for gpu in (gpu for gpu in unsettled if gpu.gpu not in mig.in_hand()):
+            if gpu.gpu not in mig.desired and not may_guess:
+                continue
+            desired = mig.desired.get(gpu.gpu) or self._first_wish(gpu)
+            tries = self._tried.setdefault(gpu.gpu, [])
+            if desired is None or desired.wish == gpu.counts(gpu.layout):
+                settle = WorkerState.with_settled
+                desk.update(functools.partial(settle, gpu=gpu.gpu, desired=desired, epoch=epoch))
+                tries.clear()
+            elif len(tries) < 2 or now - tries[-1] > RETRY_SECONDS:
+                if tries:  # alone now, so that one GPU that fails holds no other back
+                    self._order({gpu.gpu: desired})
+                else:
+                    first_tries[gpu.gpu] = desired
+                tries[:] = [*tries[-1:], now]
+        if first_tries:
+            self._order(first_tries)
+        troubles = {g.gpu: mig.troubles[g.gpu] for g in unsettled if g.gpu in mig.troubles}
+        desk.update_mig(troubles=troubles)
+
+    def _first_wish(self, gpu: Partitioning) -> Desired | None:
+        """For a GPU with no layout on record. Bad input, told of elsewhere, leaves it as it is."""
+        settings, label = self._settings, self._desk.state.mig.label
+        try:
+            wishes = (
+                mig_wishes.named_config(label, settings.mig_config_file, [gpu]) if label else {}
+            )
+            if wishes:
+                plan(gpu, wishes[gpu.gpu], set())
+                return Desired(wishes[gpu.gpu], "label")
+            if settings.enable_mig and not (settings.skip_configured and gpu.computes):
+                return self._from_variables(gpu)[0]
+        except (UserError, DoesNotFit) as error:
+            log.debug("%s stays as it is: %s", gpu.name, error)
+        return None
+
+    def _order(self, wishes: dict[str, Desired], author: str | None = None) -> str:
+        restores = wishes.keys() <= self._desk.state.mig.desired.keys()
+        author = author or ("restore" if restores else next(iter(wishes.values())).source)
+        arguments = {
+            "layouts": {id: desired.wish for id, desired in wishes.items()},
+            "when_idle": True,
+            "evict": False,
+            "author": author,
+            "expires_in": ORDER_SECONDS,
+        }
+        order = Order.new(f"{author}-{uuid.uuid4().hex[:10]}", "mig_apply", arguments, utc_now())
+        if self._desk.accept(order).is_open:
+            self._desk.update(lambda state: state.with_task(order.id, Task(wishes)))
+        return order.id
+
+    def _tell_of_drift(self, gpus: list[Partitioning], scene: Scene) -> None:
+        mig, drift = self._desk.state.mig, {}
+        in_hand = mig.in_hand()
+        for gpu in gpus:
+            desired, present = mig.desired.get(gpu.gpu), gpu.counts(gpu.layout)
+            settled = mig.settled.get(gpu.gpu) == scene.inventory.epoch and gpu.gpu not in in_hand
+            if desired and settled and desired.wish != present:
+                cause = (
+                    "awaits a reset or a reboot" if gpu.pending != gpu.enabled else "has drifted"
+                )
+                drift[gpu.gpu] = (
+                    f"GPU {gpu.index} {cause}: it has {describe(present)}, "
+                    f"and the {desired.source} asked for {describe(desired.wish)}"
+                )
+        for id, message in drift.items():
+            if self._drift.get(id) != message:
+                self._desk.service.event("MigDrift", message, "warning", device=id)
+        self._drift = drift
+        self._desk.service.warning("drift", "; ".join(drift.values()) or None)

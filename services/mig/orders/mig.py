@@ -1,0 +1,168 @@
+"""The first half of a MIG order: plan, hold, and confirm that nothing is in the way."""
+
+import time
+
+from common.config import mig_wishes
+from common.errors import UserError
+from common.model.orders import Order
+from common.model.partition import Partitioning, Wish, by_index, describe
+from common.placement.mig_solver import DoesNotFit, Plan, checked, nearest, plan
+from services.mig.desk import Desk
+from services.mig.layouts.records import Desired, Task
+from services.mig.orders.mig_batch import Batch
+from services.mig.orders.pods import Evictor, not_yet_free, pods_on
+from services.mig.orders.progress import OrderEnded, Progress
+from services.mig.state import WorkerState, owner_of
+
+PROCESS_SECONDS = 3.0  # a force-deleted pod's container outlives it by about two
+
+
+def begin(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
+    if order.id in state.mig.tasks:  # the worker's own, from a label, the variables or a reboot
+        return state
+    try:
+        wishes = _wishes(order, desk)
+    except UserError as error:
+        raise OrderEnded(str(error), "refused") from error
+    return state.with_task(order.id, Task({id: Desired(w, "job") for id, w in wishes.items()}))
+
+
+def _wishes(order: Order, desk: Desk) -> dict[str, Wish]:
+    given, known = order.arguments, list(desk.known_scene.partitions.values())
+    gpus, file = mig_wishes.pick_gpus(known, given["gpus"]), desk.service.settings.mig_config_file
+    if given.get("layouts"):
+        picked = ((mig_wishes.pick_gpus(known, [n])[0], w) for n, w in given["layouts"].items())
+        wishes = {gpu.gpu: checked(gpu, wish) for gpu, wish in picked}
+    elif given.get("config"):
+        wishes = mig_wishes.named_config(given["config"], file, gpus)
+    else:
+        wishes = mig_wishes.same_for_all(given.get("profiles"), gpus, bool(given["gpus"]))
+    if not wishes:
+        raise UserError("no GPU of this node has MIG and matches the order")
+    return wishes
+
+
+def follow(progress: Progress) -> str:
+    batch = Batch(progress)
+    try:
+        batch.finish_what_was_begun()
+        Recut(progress, batch).run()
+    except OrderEnded as end:
+        raise OrderEnded("; ".join([str(end), *batch.task.done]), end.state) from end
+    finally:
+        batch.close()
+    return "; ".join(batch.task.done) or "no GPU of this node has MIG"
+
+
+class Recut:
+    def __init__(self, progress: Progress, batch: Batch) -> None:
+        self._progress = progress
+        self._desk = progress.desk
+        self._batch = batch
+        self._id = progress.order.id
+        self._evictor = Evictor(progress) if progress.order.arguments["evict"] else None
+        self._waits = bool(progress.order.arguments["when_idle"] or self._evictor)
+        self._plans: dict[str, tuple[object, Plan]] = {}  # each with the instances it was made for
+
+    def run(self) -> None:
+        blocked_since = None
+        while self._batch.task.wishes:
+            self._progress.step("plan")
+            self._progress.wait(self._not_our_turn)
+            process = self._batch.carry_out(self._hold_until_ready())
+            if process is None:
+                continue
+            self._desk.ask_prober_to_look()
+            blocked_since = blocked_since or time.monotonic()
+            if not self._waits and time.monotonic() - blocked_since > PROCESS_SECONDS:
+                raise OrderEnded(f"{process} is in the way; end it, or give --when-idle", "refused")
+            self._progress.pause(1, f"{process} to end")
+
+    def _not_our_turn(self) -> str | None:
+        state, scene, ours = self._desk.state, self._progress.scene, self._batch.task.wishes.keys()
+        for id, task in state.mig.tasks.items():
+            if id == self._id:
+                break
+            if task.wishes.keys() & ours:
+                return f"job {id}, which changes the same GPU"
+        if state.releases:
+            return "the driver to be resumed"
+        seen = self._desk.prober_has_looked and scene.partitions.keys() >= ours
+        return None if seen else "the prober to see the GPUs"
+
+    def _hold_until_ready(self) -> dict[str, Plan]:
+        """The plans that can go ahead: all of them, or with --when-idle those of idle GPUs."""
+        progress = self._progress
+        while True:
+            with self._desk.changed:
+                progress.check()
+                if lacking := self._not_our_turn():
+                    progress.await_news(lacking)
+                    continue
+                plans = self._plan_and_hold()
+                ending = {device for found in plans.values() for device in found.ends}
+                idle = {id: found for id, found in plans.items() if not self._user(id, found)}
+                obstacles = (
+                    self._user(*p) or self._obstacle(p[1]) for p in (idle or plans).items()
+                )
+                obstacle = next(filter(None, obstacles), None)
+                if obstacle is None:
+                    return idle
+                if idle:
+                    self._batch.prepare()
+                if not (self._evictor and self._withdrawn() and self._evictor.remaining(ending)):
+                    progress.await_news(obstacle, step="hold")
+                    continue
+            progress.step("evict")
+            self._evictor.evict(ending)
+
+    def _plan_and_hold(self) -> dict[str, Plan]:
+        scene = self._progress.scene
+        gpus = by_index(scene.partitions[id] for id in self._batch.task.wishes)
+        plans = {gpu.gpu: self._plan(gpu) for gpu in gpus}
+        ending = [device for found in plans.values() for device in found.ends]
+        reasons = dict.fromkeys(ending, f"job {self._id} is changing its MIG layout")
+        self._desk.update(lambda state: state.with_holds(owner_of(self._id), reasons))
+        return plans
+
+    def _plan(self, gpu: Partitioning) -> Plan:
+        """A plan that waits is kept: under churn, chasing free instances would never end."""
+        scene, wish = self._progress.scene, self._batch.task.wishes[gpu.gpu].wish
+        instances = gpu.layout, [compute.id for compute in gpu.computes]
+        made_for, found = self._plans.get(gpu.gpu, (None, None))
+        if found and made_for == instances and (self._waits or not pods_on(set(found.ends), scene)):
+            return found
+        busy = {*scene.ledger.busy, *gpu.with_processes()}
+        try:
+            found = plan(gpu, wish, busy)
+        except (DoesNotFit, UserError) as error:
+            raise OrderEnded(str(error), "refused") from error
+        if not self._waits and (users := pods_on(set(found.ends), scene)):
+            instead = describe(nearest(gpu, wish, busy)) if wish and gpu.enabled else None
+            raise OrderEnded(
+                f"in the way on {gpu.name}: {', '.join(map(str, users))}; give --when-idle or "
+                f"--evict{f', or ask for {instead}, which fits now' if instead else ''}",
+                "refused",
+            )
+        self._plans[gpu.gpu] = instances, found
+        return found
+
+    def _withdrawn(self) -> bool:
+        holds = self._desk.state.holds_of(owner_of(self._id)).values()
+        return all(hold.id in self._progress.scene.advertised.holds_seen for hold in holds)
+
+    def _user(self, gpu: str, found: Plan) -> str | None:
+        """A pod or a process to wait for. An order that does not wait lets the cutter judge."""
+        scene = self._progress.scene
+        processes = scene.partitions[gpu].with_processes() if self._waits else {}
+        users = [*map(str, pods_on(set(found.ends), scene))]
+        users = users or [f"process {processes[d][0]}" for d in found.ends if d in processes]
+        return f"{', '.join(users)} to end" if users else None
+
+    def _obstacle(self, found: Plan) -> str | None:
+        scene, state = self._progress.scene, self._desk.state
+        holds = [state.holds_of(owner_of(self._id))[device] for device in found.ends]
+        assignments = (state.applied.assignments.get(device) for device in found.ends)
+        # What has not been offered since the driver was loaded cannot be handed out.
+        offered = any(a and a.epoch == scene.inventory.epoch for a in assignments)
+        return not_yet_free(holds, scene, needs_confirming=offered)

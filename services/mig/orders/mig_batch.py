@@ -1,0 +1,144 @@
+"""The second half of a MIG order: journal, change, read back and release some GPUs together."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+
+from msgspec.structs import replace
+
+from common.model.partition import describe
+from common.placement.mig_solver import Plan
+from services.mig.layouts.change import Outcome
+from services.mig.layouts.cutter import Cutter, CutterLost
+from services.mig.layouts.records import Change, Task
+from services.mig.orders.progress import OrderEnded, Progress
+from services.mig.state import READ_BACK, WorkerState, owner_of
+
+PROBER_SECONDS = 30.0
+_AFTERMATH = {
+    "undone": "; the old layout stands",
+    "pending": "; the old layout stands, and the new one follows after that",
+}
+
+
+class Batch:
+    """Once begun it is neither cancelled nor expires: it ends in the old layout or the new."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._desk = progress.desk
+        self._id = progress.order.id
+        self._cutter: Cutter | None = None
+
+    @property
+    def task(self) -> Task:
+        return self._desk.state.mig.tasks[self._id]
+
+    def prepare(self) -> None:
+        """Let the cutter do its imports while the holds are being confirmed."""
+        if self._cutter is None and len(self._desk.state.mig.tasks) == 1:
+            self._cutter = Cutter(self._desk.service.settings)
+
+    def close(self) -> None:
+        if self._cutter:
+            self._cutter.close()
+
+    def finish_what_was_begun(self) -> None:
+        if self.task.changes:
+            self._change()
+        if self.task.failure:
+            raise OrderEnded(self.task.failure)
+
+    def carry_out(self, plans: Mapping[str, Plan]) -> str | None:
+        """It changes nothing if a process is in the way, and returns that process."""
+        changes = {id: Change(found.old, found.layout, found.spares) for id, found in plans.items()}
+        if not self._journal(changes=changes):
+            raise OrderEnded("the journal cannot be written, so nothing is changed; mend the disk")
+        return self._change()
+
+    def _change(self) -> str | None:
+        real = {id: change for id, change in self.task.changes.items() if change.old != change.new}
+        with self._driver_lease(real):
+            outcome = self._cut(real) if real else Outcome("changed")
+        if outcome.kind == "busy":
+            self._journal(changes={})
+            return outcome.reason
+        self._conclude(outcome, tuple(real))
+        self._progress.step("read back")
+        self._progress.wait_regardless(
+            lambda: real.keys().isdisjoint(self._desk.state.mig.unread),
+            "the prober to see the change",
+            PROBER_SECONDS,
+        )
+        if self.task.failure:
+            raise OrderEnded(self.task.failure)
+        return None
+
+    @contextmanager
+    def _driver_lease(self, changes: Mapping[str, Change]) -> Iterator[None]:
+        """A change of mode resets the GPU, which our own prober would block."""
+        desk, progress = self._desk, self._progress
+        if any((change.old is None) != (change.new is None) for change in changes.values()):
+            progress.step("lease")
+            desk.update(lambda state: state.with_borrower(self._id, True))
+            progress.wait_regardless(
+                lambda: progress.scene.inventory.lease == desk.state.lease,
+                "the prober to close the driver",
+                PROBER_SECONDS,
+            )
+        yield
+        desk.update(lambda state: state.with_borrower(self._id, False))
+
+    def _cut(self, changes: Mapping[str, Change]) -> Outcome:
+        self._progress.step("change")
+        with self._desk.cutting:  # two cutters would block each other's resets
+            try:
+                return self._run_cutter(changes)
+            except CutterLost as loss:
+                self._journal(failure=self.task.failure or str(loss))
+            try:
+                return self._run_cutter(changes)
+            except CutterLost as loss:
+                return Outcome("stuck", f"{self.task.failure}; and while undoing that, {loss}")
+
+    def _run_cutter(self, changes: Mapping[str, Change]) -> Outcome:
+        def tell(step: str) -> None:
+            self._progress.step(f"change: {step}")
+
+        cutter, self._cutter = self._cutter or Cutter(self._desk.service.settings), None
+        with closing(cutter):
+            return cutter.run(changes, self.task.failure, tell)
+
+    def _conclude(self, outcome: Outcome, touched: tuple[str, ...]) -> None:
+        """One write, so that a restart neither forgets the outcome nor tries it all again."""
+        desk, task, scene = self._desk, self.task, self._progress.scene
+        changed = outcome.kind == "changed"
+        lines = {
+            id: f"{scene.name_of(id)} {'now' if id in touched else 'already'} has "
+            f"{describe(task.wishes[id].wish)}"
+            for id in (task.changes if changed else ())
+        }
+        rest = Task(
+            wishes={id: wish for id, wish in task.wishes.items() if id not in lines},
+            failure=None if changed else outcome.reason + _AFTERMATH.get(outcome.kind, ""),
+            done=(*task.done, *lines.values()),
+        )
+
+        def concluded(state: WorkerState) -> WorkerState:
+            for id in task.changes if changed or outcome.kind == "pending" else ():
+                epoch = scene.inventory.epoch if changed else state.mig.settled.get(id)
+                state = state.with_settled(id, task.wishes[id], epoch)
+            # Until the prober has looked again, it may show devices that are no more.
+            for device, hold in state.holds_of(owner_of(self._id)).items():
+                state = state.with_hold(READ_BACK, device, hold.reason)
+            unread = tuple({*state.mig.unread, *touched})
+            return state.with_task(self._id, rest).with_mig(unread=unread)
+
+        with desk.changed:
+            desk.ask_prober_to_look()
+            desk.update(concluded)
+        for id in lines.keys() & touched:
+            desk.service.event("MigChanged", f"{lines[id]} (job {self._id})", device=id)
+
+    def _journal(self, **fields: object) -> bool:
+        task = replace(self.task, **fields)
+        return self._desk.update(lambda state: state.with_task(self._id, task))

@@ -1,0 +1,150 @@
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from common.hardware.simulator.machine import Machine
+from tests.support.cluster import container, pod_spec
+from tests.support.cordon_churn import churning
+from tests.support.waiting import wait_for, wait_until_equal
+
+LABEL = "nvidia.com/mig.config"
+
+
+def asking(resource, **fields):
+    return container(**fields) | {"resources": {"limits": {f"nvidia.com/{resource}": 1}}}
+
+
+@contextmanager
+def watching_for_destroyed_devices(cluster, machine):
+    """Compare the kubelet's List with the hardware itself, fifty times a second."""
+    seen, stop = {"held": set(), "destroyed": set()}, threading.Event()
+
+    def watch():
+        while not stop.wait(0.02):
+            gpus = machine.state().gpus  # first: an instance that is gone never comes back
+            existed = {compute.uuid for gpu in gpus for _, compute in gpu.mig_devices()}
+            held = {unit for _, _, unit in cluster.listed() or ()}
+            seen["destroyed"] |= (held & ever) - existed
+            seen["held"] |= held
+            ever.update(existed)
+
+    ever = set()
+    with ThreadPoolExecutor() as pool:
+        watcher = pool.submit(watch)
+        try:
+            yield seen
+        finally:
+            stop.set()
+            watcher.result()
+
+
+def test_the_rest_of_a_gpu_is_recut_beside_a_running_pod(cluster, agent):
+    agent.launch(MIG_STRATEGY="mixed").wait_until_ready()
+    agent.cli("mig", "apply", "3g.20gb", "2g.10gb=2", "--gpu", 0)
+    cluster.start_pod("big", asking("mig-3g.20gb"))
+    init = asking("mig-2g.10gb", name="i", script=":")
+    cluster.start_pod("init-only", container(gpus=0), initContainers=[init])
+    cluster.create("Pod", "small", pod_spec(asking("mig-1g.5gb")))
+    wait_until_equal(lambda: len(agent.ledger()), 2)
+    big = cluster.get("pod", "big")["status"]["containerStatuses"]
+    words = ("mig", "apply", "3g.20gb", "1g.5gb=4", "--gpu", 0)
+    assert "default/init-only" in agent.cli(*words, status=1)
+
+    job = agent.cli(*words, "--when-idle", "--no-wait").strip()
+    cluster.start_pod("elsewhere-1", asking("gpu"))
+    assert cluster.get("pod", "small")["status"]["phase"] == "Pending"
+    cluster.kubectl("delete", "pod", "init-only", "--wait=false")
+    cluster.start_pod("elsewhere-2", asking("gpu"))
+    agent.cli("jobs", "wait", job)
+    cluster.wait_for_phase("small", "Running")
+    assert cluster.get("pod", "big")["status"]["containerStatuses"] == big
+    assert cluster.inside("big", "echo $NVIDIA_VISIBLE_DEVICES") in agent.table("devices")
+    assert len(cluster.inside("small", "ls /dev/nvidia-caps").split()) == 2
+
+    assert "now has 7g.40gb=1" in agent.cli("mig", "apply", "7g.40gb", "--gpu", 0, "--evict")
+    assert {event["pod"] for event in agent.events("Evicted")} == {"big", "small"}
+
+
+@pytest.mark.timeout(900)
+def test_fifty_changes_under_churn_never_take_an_instance_from_a_pod(cluster, agent):
+    def has_a_pod():
+        devices = agent.table("devices")
+        return any(devices[id]["index"] == 0 for _, _, id in agent.ledger() if id in devices)
+
+    agent.launch(SIMULATE="2xa100-40gb").wait_until_ready()
+    agent.cli("mig", "apply", "2g.10gb=3")
+    layouts = (["3g.20gb", "1g.5gb=3"], ["2g.10gb=3"], ["1g.5gb=2", "2g.10gb=2"])
+    watching = watching_for_destroyed_devices(cluster, Machine(agent.state_dir))
+    with watching as seen, churning(cluster) as ends:
+        for change in range(50):
+            wait_for("a pod on GPU 0", has_a_pod, 60)
+            agent.cli("mig", "apply", *layouts[change % 3], "--gpu", 0, "--when-idle")
+    print(f"MEASURED pods {ends}, {len(seen['held'])} instances seen in pods")
+    assert seen["destroyed"] == set()
+    assert len(seen["held"]) > 6, "pods did use the new instances"
+    assert len(agent.events("MigChanged")) == 52
+
+
+def test_the_label_is_read_before_anything_is_offered_and_is_answered(cluster, agent):
+    def answer():
+        metadata = cluster.get("node", "node1")["metadata"]
+        return metadata["labels"].get(f"{LABEL}.state"), metadata["annotations"].get(
+            f"{LABEL}.reason"
+        )
+
+    file = agent.folder / "mig.yaml"
+    entry = {"devices": [1], "mig-enabled": True, "mig-devices": {"7g.40gb": 1}}
+    file.write_text(json.dumps({"version": "v1", "mig-configs": {"ours": [entry]}}))
+    cluster.kubectl("label", "node", "node1", f"{LABEL}=all-balanced", "pool=a100")
+    try:
+        agent.launch(SIMULATE="2xa100-40gb", MIG_CONFIG_FILE=file, ENABLE_MIG="true")
+        wait_until_equal(answer, ("success", None))
+        assert agent.layout(1) == ["1g.5gb", "1g.5gb", "2g.10gb", "3g.20gb"]
+        assert len(agent.table("jobs")) == 1, "the label comes before the variables"
+        agent.cli("mig", "assert", "-c", "all-balanced", "-l", "pool=a100")
+        assert "no node matches" in agent.cli("mig", "export", "-l", "pool=t4", status=2)
+
+        cluster.kubectl("label", "--overwrite", "node", "node1", f"{LABEL}=all-1g.6gb")
+        assert "there are ours, all-disabled" in wait_for("a reason", lambda: answer()[1])
+        assert answer()[0] == "failed"
+        wait_for("an Event", lambda: "MigConfigFailed" in cluster.kubectl("get", "events"))
+        cluster.kubectl("label", "--overwrite", "node", "node1", f"{LABEL}=ours")
+        wait_until_equal(answer, ("success", None))
+        assert (len(agent.layout(0)), agent.layout(1)) == (4, ["7g.40gb"])
+    finally:
+        cluster.kubectl("label", "node", "node1", f"{LABEL}-")
+    wait_until_equal(answer, (None, None))
+
+
+def test_a_reboot_in_which_the_kubelet_starts_first(cluster, agent):
+    def pods():
+        found = cluster.get("pods")["items"]
+        return sorted((p["metadata"]["name"][:4], p["status"]["phase"]) for p in found)
+
+    agent.launch(SIMULATE="1xh200", CLEAN_UP_PODS="true").wait_until_ready()
+    agent.cli("mig", "apply", "2g.35gb=3")
+    template = {"metadata": {"labels": {"app": "kept"}}, "spec": pod_spec()}
+    spec = {"selector": {"matchLabels": {"app": "kept"}}, "template": template}
+    cluster.create("Deployment", "kept", spec, api="apps/v1")
+    cluster.start_pod("bare")
+    wait_until_equal(pods, [("bare", "Running"), ("kept", "Running")])
+
+    agent.stop()
+    agent.cli("sim", "reboot")
+    cluster.reboot_kubelet()
+    cluster.wait_for_phase("bare", "Failed")
+    assert cluster.get("pod", "bare")["status"]["reason"] == "UnexpectedAdmissionError"
+    agent.launch()
+    wait_until_equal(pods, [("bare", "Failed"), ("kept", "Running")], 120)
+    wait_until_equal(
+        lambda: {device for _, _, device in agent.ledger()} < agent.table("devices").keys(), True
+    )
+    assert "starts before the agent" in cluster.kubectl("describe", "pod", "bare")
+
+    (survivor,) = wait_for("the ledger", lambda: {pod for pod, _, _ in agent.ledger()})
+    agent.cli("sim", "reload-driver")
+    wait_for("a successor", lambda: {pod for pod, _, _ in agent.ledger()} - {survivor}, 90)
+    assert [event["pod"] for event in agent.events("PodLostDevice")] == [survivor]
