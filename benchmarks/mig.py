@@ -46,9 +46,8 @@ def time_jobs(cluster, agent):
             wait_for("the new units", lambda b=before, n=count: len(cluster.offered() - b) == n)
             times.append(time.monotonic() - began)
             wait_for("the job's end", lambda j=job: j.get_status() == "finished")
-        print(
-            f"{len(times)} of {name}: p50 {statistics.median(times):.2f} s, worst {max(times):.2f} s"
-        )
+        middle, worst = statistics.median(times), max(times)
+        print(f"{name}: p50 {middle:.2f} s, worst of {len(times)} {worst:.2f} s")
 
 
 def main():

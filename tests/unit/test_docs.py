@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from common.config.pools_file import read_pools
 from common.config.settings import OPTIONS, flag_of
@@ -54,3 +55,10 @@ def test_links_lead_somewhere():
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text()):
             assert (path.parent / target).exists(), f"{path.name} links to {target}"
+
+
+def test_the_example_plan_is_what_the_command_prints():
+    command, printed = re.search(
+        r"```console\n\$ microgpu (.*?)\n(.*?)```", page("mig"), re.DOTALL
+    ).groups()
+    assert CliRunner().invoke(microgpu, command.split()).output == printed
