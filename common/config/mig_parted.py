@@ -92,7 +92,7 @@ def _unwrapped(document: Item) -> list[Item]:
     fields = document.entries()
     if "kind" not in fields:
         return [document]
-    if fields["kind"].text() != "ConfigMap" or "data" not in fields:
+    if "data" not in fields:  # another object beside the ConfigMap
         return []
     texts = [item for item in fields["data"].entries().values() if item.mentions("mig-configs")]
     return [inner for item in texts for inner in item.embedded()]
@@ -102,8 +102,12 @@ def _entry(item: Item) -> Entry:
     fields = item.fields(("devices", "mig-enabled"), ("device-filter", "mig-devices"))
     devices, counts = fields["devices"], fields.get("mig-devices")
     indices = None
-    if devices.is_list or devices.text() != "all":
+    if devices.is_list:
         indices = frozenset(index.number(0, 9999) for index in devices.items())
+    elif devices.text().lower() != "all":
+        raise devices.error(
+            f"devices cannot be {devices.text()[:60]!r}; give all, or a list like [0]"
+        )
     filters = (
         tuple(map(_filter, fields["device-filter"].one_or_many()))
         if "device-filter" in fields

@@ -1,5 +1,6 @@
 """Who has which device."""
 
+from collections.abc import Set
 from datetime import datetime
 from typing import Literal
 
@@ -39,9 +40,13 @@ class Allocation(Record, frozen=True):
 class LedgerState(Record, frozen=True):
     """What the reclaimer knows beside the public `allocations`."""
 
-    epoch: Epoch | None = None  # of the devices that were looked for
+    epoch: Epoch | None = None
+    searched: tuple[str, ...] = ()  # devices for which `busy` has the checkpoint's word
     listed_by: str = ""  # the run of the kubelet that has listed every pod in the ledger, if any
     busy: tuple[str, ...] = ()  # devices in use, whether or not their pod is known
     init_units: tuple[str, ...] = ()
     # Holds that the kubelet shows too: nothing outside `busy` can still be given their devices.
     confirmed_holds: tuple[str, ...] = ()
+
+    def speaks_for(self, epoch: Epoch, devices: Set[str]) -> bool:
+        return self.epoch == epoch and devices <= set(self.searched)

@@ -44,10 +44,11 @@ def _steps(gpu: Partitioning, layout: Layout, spared: Set[str]) -> Iterator[Step
             yield Step("destroy compute", *place, compute.slices, compute.id)
         if place not in slots:
             yield Step("destroy", *place)
-    if gpu.enabled and layout is None:
+    # A pending mode is taken back too, or it would surprise the operator at the next reboot.
+    if layout is None and (gpu.enabled or gpu.pending):
         yield Step("disable")
-    if not gpu.enabled and layout is not None:
-        yield Step("enable", device=gpu.gpu)
+    if layout is not None and not (gpu.enabled and gpu.pending):
+        yield Step("enable", device="" if gpu.enabled else gpu.gpu)
     for place, slot in slots.items():
         if place not in live:
             yield Step("create", *place)

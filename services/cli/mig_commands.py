@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from common.config.settings import Settings
-from services.cli.options import Command, node_filter, output_option, with_redis
+from services.cli.options import Command, GroupWithDefault, node_filter, output_option, with_redis
 from services.cli.order_commands import order_command
+from services.cli.run_commands import service_command
 
 if TYPE_CHECKING:
     from services.cli.jobs import Sending
@@ -68,9 +69,12 @@ _manner = _grouped(
 )
 
 
-@click.group()
+@click.group(cls=GroupWithDefault, default="worker")
 def mig() -> None:
-    """Plan, change and check MIG layouts."""
+    """Plan, change and check MIG layouts; or, with no command, run only the worker."""
+
+
+mig.add_command(service_command("mig", "Run only the worker, as `microgpu mig` does."), "worker")
 
 
 @mig.command()

@@ -34,6 +34,20 @@ node_filter = click.option("--node", multiple=True, help="Only this node; may be
 watch_option = click.option("-w", "--watch", is_flag=True, help="Go on printing as things change.")
 
 
+class GroupWithDefault(click.Group):
+    """Runs one of its commands when none is named."""
+
+    def __init__(self, *positional: Any, default: str, **named: Any) -> None:
+        super().__init__(*positional, **named)
+        self._default = default
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        unnamed = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        if unnamed and not ctx.resilient_parsing:
+            args = [self._default, *args]
+        return super().parse_args(ctx, args)
+
+
 def _hide_passwords(flags: dict[str, str | None]) -> None:
     """Start again with any URL that has a password in its variable, where `ps` does not show it."""
     words = sys.orig_argv[1:]

@@ -8,7 +8,14 @@ import click
 
 from common.config.settings import Settings
 from common.errors import UserError
-from services.cli.options import Command, node_filter, output_option, watch_option, with_redis
+from services.cli.options import (
+    Command,
+    GroupWithDefault,
+    node_filter,
+    output_option,
+    watch_option,
+    with_redis,
+)
 from services.cli.output import as_json, say, table
 
 if TYPE_CHECKING:
@@ -104,15 +111,7 @@ def resume(sending: "Sending", node: str) -> None:
     _give(sending, node, "driver_resume")
 
 
-class _ListsByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        bare = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
-        return super().parse_args(
-            ctx, ["list", *args] if bare and not ctx.resilient_parsing else args
-        )
-
-
-@click.group(cls=_ListsByDefault)
+@click.group(cls=GroupWithDefault, default="list")
 def jobs() -> None:
     """List, show, wait for and cancel orders."""
 

@@ -12,7 +12,6 @@ _SERVICES = {
     "plugin": "Run only the device plugin.",
     "prober": "Run only discovery and health checks.",
     "reclaimer": "Run only the keeper of the ledger.",
-    "mig": "Run only the worker.",
     "reporter": "Run only /health, /ready and /metrics.",
 }
 
@@ -29,8 +28,8 @@ def agent(settings: Settings) -> None:
     run_agent(settings)
 
 
-def _service_command(name: str) -> click.Command:
-    @click.command(name, help=_SERVICES[name])
+def service_command(name: str, help: str) -> click.Command:
+    @click.command(name, help=help)
     @with_settings()
     def alone(settings: Settings) -> None:
         from services.agent.launch import run_alone
@@ -93,4 +92,4 @@ def serve_cluster(passwords_dir: Path, bind: str, port: int, extra: tuple[str, .
     become_cluster_redis(passwords_dir, bind, port, list(extra))
 
 
-COMMANDS = [agent, demo, redis, *map(_service_command, _SERVICES)]
+COMMANDS = [agent, demo, redis, *(service_command(*item) for item in _SERVICES.items())]

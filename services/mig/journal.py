@@ -32,10 +32,10 @@ def take(
     if order.is_open and crowded and order.action != "cancel":
         order = ended(order, "refused", f"{MOST_OPEN} orders are open; wait, or cancel some", now)
     others = {id: other for id, other in journal.items() if id != order.id}
-    return _trimmed(others | {order.id: order}), order
+    return trimmed(others | {order.id: order}), order
 
 
-def _trimmed(journal: dict[str, Order]) -> dict[str, Order]:
+def trimmed(journal: dict[str, Order]) -> dict[str, Order]:
     over = sorted(
         (o for o in journal.values() if o.finished), key=lambda o: o.finished or o.created
     )

@@ -30,7 +30,7 @@ class SchedulerNotice:
         self._api = desk.api if desk.service.settings.warn_scheduler else None
         # A hold from before a restart may be in effect, and must not lapse for a moment.
         self._passed = {hold.id for hold in desk.state.holds}
-        self._held: set[str] = set()
+        self._on_offer = set(desk.state.applied.assignments)
         self._under_way: tuple[threading.Event, set[str], float] | None = None
 
     def passed(self, holds: Sequence[Hold], applied: Applied, scene: Scene) -> tuple[Hold, ...]:
@@ -42,8 +42,9 @@ class SchedulerNotice:
                 self._under_way = None
         ids = {hold.id for hold in holds}
         self._passed &= ids
-        # A device that is withdrawn already needs no notice, and must not return for a moment.
-        self._passed |= {hold.id for hold in holds if hold.device in self._held}
+        # What is not on offer needs no notice, and must not be offered while one is given.
+        reaches = {hold.id: family(hold.device, scene.devices) for hold in holds}
+        self._passed |= {id for id in ids if reaches[id].isdisjoint(self._on_offer)}
         if ids != self._passed and not self._under_way:
             counts = counts_after(holds, applied, scene)
             if self._api and counts:
@@ -53,7 +54,7 @@ class SchedulerNotice:
             else:
                 self._passed = ids
         passed = tuple(hold for hold in holds if hold.id in self._passed)
-        self._held = {hold.device for hold in passed}
+        self._on_offer = set(applied.assignments).difference(*(reaches[hold.id] for hold in passed))
         return passed
 
     def _give(

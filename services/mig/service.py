@@ -22,7 +22,7 @@ from services.mig.intake import SERVER_SECONDS, Intake
 from services.mig.layouts.upkeep import Upkeep
 from services.mig.notice import SchedulerNotice
 from services.mig.orders import driver
-from services.mig.orders.cordon import CORDON
+from services.mig.orders.cordon import CORDON, follow_instances
 from services.mig.orders.runner import Runner
 from services.mig.resolve import resolve, used_under_another_name
 from services.mig.state import WorkerState, state_file
@@ -86,7 +86,8 @@ class Worker:
         scene = self._scene(view)
         if scene is None:
             return None
-        if self._desk.scene is None and scene.ledger.epoch != scene.inventory.epoch:
+        has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, scene.devices.keys())
+        if self._desk.scene is None and not has_ledger:
             # Pods may have these devices under another name, which the first ledger will show.
             self._first_look = self._first_look or time.monotonic()
             if time.monotonic() - self._first_look < FIRST_LEDGER_SECONDS:
@@ -96,6 +97,8 @@ class Worker:
             self._desk.update(lambda state: driver.follow_labels(state, labels))
         self._upkeep.step(scene, labels)
         self._runner.advance()
+        with self._desk.changed:
+            follow_instances(self._desk, scene, self._upkeep.frozen(scene).keys())
         self._desk.update(lambda state: self._apply_config(state, scene))
         self._publish(self._desk.state, scene)
         self._warn_of_idle_pools(scene)
@@ -113,7 +116,7 @@ class Worker:
         if inventory is None or not inventory.nodes.keys() <= devices.keys():
             return None
         advertised = view[keys.ADVERTISED] or (old.advertised if old else Advertised())
-        # An absent ledger confirms no hold, so nothing is taken for free on its word.
+        # An absent ledger speaks for no device, so nothing is taken for free on its word.
         ledger = view[keys.LEDGER] or LedgerState()
         return Scene(
             inventory, devices, view[keys.PARTITIONS], advertised, ledger, view[keys.ALLOCATIONS]

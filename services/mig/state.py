@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from common.config.settings import Settings
-from common.model.device import Epoch
+from common.model.device import Device, Epoch
 from common.model.holds import Hold
 from common.model.orders import Order
 from common.model.pools import Applied, Pool
@@ -25,6 +25,7 @@ class WorkerState(Record, frozen=True):
     pools: tuple[Pool, ...] | None = None  # the last good config
     applied: Applied = Applied()
     holds: tuple[Hold, ...] = ()
+    cordoned_instances: dict[str, Device] = {}  # as last seen, to know their successors by
     releases: dict[str, str] = {}  # who wants the driver released, and why
     borrowers: tuple[str, ...] = ()  # orders that need it closed for a moment
     lease: str | None = None

@@ -75,6 +75,7 @@ class Reclaimer:
         run = self._ledger.memory.run
         state = LedgerState(
             epoch=self._epoch,
+            searched=() if sight.checkpoint is None else tuple(sorted(self._devices)),
             listed_by=run.id if run.has_listed.issuperset(_pods_of(allocations)) else "",
             busy=tuple(sorted(self._ledger.busy_devices())),
             init_units=tuple(sorted({u for a in allocations.values() if a.init for u in a.units})),

@@ -223,3 +223,56 @@ def test_a_roll_stops_at_the_first_failure(make_node, cluster_redis):
     job = cluster_redis.queue("node3").enqueue("microgpu.mig_apply", config="all-1g.5gb", gpus=[0])
     wait_for("its end", lambda: job.get_status() == "finished")
     assert nodes[2].layout() == ["1g.5gb"] * 7
+
+
+def test_backing_out_of_a_pending_mode_leaves_nothing_for_the_next_reboot(node):
+    node.start(SIMULATE="1xa100-40gb").cli("sim", "clients", "--cannot-reset")
+    node.cli("mig", "apply", "7g.40gb", status=1)
+    node.cli("mig", "disable")
+    node.cli("sim", "reboot")
+    assert node.layout() is None
+
+
+def test_a_release_without_a_reset_undoes_no_change_by_hand(cut):
+    cut.cli("sim", "mig", 0, *["1g.5gb"] * 3)
+    cut.wait_for_healthy(3)
+    units = cut.healthy()
+    cut.cli("driver", "release", "node1")
+    cut.cli("driver", "resume", "node1")
+    wait_until_equal(cut.healthy, units)
+    assert "restore" not in {order["author"] for order in cut.table("jobs").values()}
+
+
+def test_a_cordon_follows_its_instance_through_a_reboot_and_ends_with_it(cut):
+    def profiles(units):
+        devices = cut.table("devices")
+        return sorted(devices[unit]["profile"] for unit in units if unit in devices)
+
+    old = cut.healthy()
+    cut.cli("cordon", "node1", next(unit for unit in old if profiles([unit]) == ["2g.10gb"]))
+    cut.kubelet.ever_offered.clear()
+    cut.cli("sim", "reboot")
+    wait_until_equal(lambda: profiles(cut.healthy() - old), ["3g.20gb"])
+    assert profiles(cut.kubelet.ever_offered - old) == ["3g.20gb"]
+    cut.cli("mig", "apply", "7g.40gb")
+    wait_until_equal(lambda: cut.status()["holds"], [])
+    assert "was not cordoned" in cut.cli("uncordon", "node1", "0:0")
+
+
+def test_without_a_ledger_nothing_counts_as_idle(cut):
+    pod = cut.admit("trainer")
+    cut.stop()
+    for path in (*cut.state_dir.glob("*.json"), *cut.state_dir.glob("redis/*/*")):
+        path.unlink()
+    cut.env |= {"ENABLE_MIG": "true", "MIG_PROFILE": "1g.5gb", "SKIP_CONFIGURED": "false"}
+    for words in (["redis", "serve"], ["prober"], ["plugin"], ["mig"]):
+        cut.spawn(*words)
+
+    def waits_for():
+        return [order["waiting_for"] for order in cut.table("jobs").values()]
+
+    wait_until_equal(waits_for, ["the kubelet to tell who has the device"])
+    cut.spawn("reclaimer")
+    wait_until_equal(waits_for, ["default/trainer to end"])
+    cut.kubelet.delete(pod)
+    cut.wait_for_healthy(7)

@@ -45,7 +45,7 @@ def with_layout(model, layout):
         Instance(profile.name, start, (Compute(device(profile, start), profile.slices),))
         for profile, start in sorted(layout, key=lambda place: place[1])
     )
-    return replace(offline_gpus(model)[0], enabled=True, instances=tuple(instances))
+    return replace(offline_gpus(model)[0], enabled=True, pending=True, instances=tuple(instances))
 
 
 def random_case(model, dice):

@@ -86,13 +86,13 @@ def test_split_computes_share_as_few_instances_as_may_be():
 
 def test_idle_computes_are_replaced_beside_a_busy_one():
     split = Instance("3g.20gb", 0, tuple(Compute(name, 1) for name in "abc"))
-    gpu = replace(A100, enabled=True, instances=(split,))
+    gpu = replace(A100, enabled=True, pending=True, instances=(split,))
     found = plan(gpu, {"1c.3g.20gb": 1, "2c.3g.20gb": 1}, {"c"})
     assert (sorted(found.ends), found.spares, len(found.steps)) == (["a", "b"], ("c",), 3)
 
 
 def test_an_instance_without_a_compute_is_used_or_cleared_away():
-    gpu = replace(A100, enabled=True, instances=(Instance("3g.20gb", 0, ()),))
+    gpu = replace(A100, enabled=True, pending=True, instances=(Instance("3g.20gb", 0, ()),))
     assert [step.kind for step in plan(gpu, {"3g.20gb": 1}, set()).steps] == ["create compute"]
     assert [step.kind for step in plan(gpu, None, set()).steps] == ["destroy", "disable"]
 

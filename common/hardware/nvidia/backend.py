@@ -102,10 +102,9 @@ class NvidiaBackend:
     def partitioning(self, gpu: str) -> Partitioning:
         with translated("reading the GPU"):
             handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)  # a change of mode can change it
-            card = self._discovery.inspect(handle, pynvml.nvmlDeviceGetIndex(handle))
-        self._gpus[gpu] = card.devices[0]
-        assert card.partitioning
-        return card.partitioning
+            index = pynvml.nvmlDeviceGetIndex(handle)
+            self._gpus[gpu], _, _, partitioning = self._discovery.look(handle, index)
+        return partitioning
 
     def take_step(self, gpu: str, step: Step) -> None:
         with translated(f"the step '{step}'"):

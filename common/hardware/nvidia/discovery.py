@@ -37,19 +37,28 @@ class Discovery:
         self._holders: tuple[float, tuple[str, ...]] | None = None
 
     def inspect(self, handle: Any, index: int) -> Card:
+        gpu, instances, readings, partitioning = self.look(handle, index)
+        devices, own_node = [gpu], self._tree.node(f"nvidia{gpu.minor}")
+        nodes: dict[str, tuple[DeviceNode, ...]] = {gpu.id: (own_node,)}
+        for instance in instances:
+            for compute in instance.computes:
+                devices.append(_child(gpu, instance, compute))
+                capabilities = self._tree.capability_nodes(gpu.minor or 0, compute.gi, compute.ci)
+                nodes[compute.uuid] = (own_node, *capabilities)
+        devices.sort(key=lambda device: device.position)
+        return Card(tuple(devices), nodes, readings, _recovery(handle), partitioning)
+
+    def look(
+        self, handle: Any, index: int
+    ) -> tuple[Device, list[LiveInstance], dict[str, Readings], Partitioning]:
+        """The part that needs only the driver, so that no trouble with files stops a rollback."""
         minor, pci = pynvml.nvmlDeviceGetMinorNumber(handle), pynvml.nvmlDeviceGetPciInfo(handle)
         mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
         gpu = self._describe(handle, index, minor, pci, partitioned=bool(mode and mode[0]))
         profiles = self.profiles(handle, gpu) if mode else {}
         instances = live_instances(handle, profiles) if gpu.partitioned else []
-        devices, readings = [gpu], {gpu.id: read_gpu(handle)}
-        nodes: dict[str, tuple[DeviceNode, ...]] = {gpu.id: (self._tree.node(f"nvidia{minor}"),)}
-        for instance in instances:
-            for compute in instance.computes:
-                devices.append(_child(gpu, instance, compute))
-                capabilities = self._tree.capability_nodes(minor, compute.gi, compute.ci)
-                nodes[compute.uuid] = nodes[gpu.id] + capabilities
-                readings[compute.uuid] = read_instance(compute.device_handle)
+        readings = {gpu.id: read_gpu(handle)}
+        readings |= {c.uuid: read_instance(c.device_handle) for i in instances for c in i.computes}
         partitioning = Partitioning(gpu.id, index, gpu.model, (pci.pciDeviceId, pci.pciSubSystemId))
         if mode:
             partitioning = replace(
@@ -62,8 +71,7 @@ class Discovery:
                 pids=() if gpu.partitioned else _pids(readings[gpu.id]),
                 holders=self.holders(handle),
             )
-        devices.sort(key=lambda device: device.position)
-        return Card(tuple(devices), nodes, readings, _recovery(handle), partitioning)
+        return gpu, instances, readings, partitioning
 
     def profiles(self, handle: Any, gpu: Device) -> dict[int, Profile]:
         key = gpu.id, gpu.partitioned

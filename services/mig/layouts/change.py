@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+from msgspec.structs import replace
+
 from common.hardware.backend import Backend, DriverError, ModePending
 from common.model.partition import Layout, Partitioning
 from common.model.record import Record
-from common.placement.mig_steps import Step, steps_to
+from common.placement.mig_steps import steps_to
 from services.mig.layouts.records import Change
 
 UNDO_TRIES = 3
@@ -46,12 +48,14 @@ def undo(
     tell: Callable[[str], None],
     keep_pending: bool = False,
 ) -> Outcome:
+    def tell_undo(step: str) -> None:
+        tell(f"undo: {step}")
+
     failures = []
     for gpu, change in changes.items():
         for tries_left in reversed(range(UNDO_TRIES)):
             try:
-                _reach(backend, gpu, change.old, change, lambda step: tell(f"undo: {step}"))
-                _set_pending(backend, gpu, change.new if keep_pending else change.old)
+                _reach(backend, gpu, change.old, change, tell_undo, keep_pending)
                 break
             except DriverError as error:
                 if not tries_left:
@@ -71,9 +75,16 @@ def _process_in_the_way(gpus: list[Partitioning], changes: Mapping[str, Change])
 
 
 def _reach(
-    backend: Backend, uuid: str, layout: Layout, change: Change, tell: Callable[[str], None]
+    backend: Backend,
+    uuid: str,
+    layout: Layout,
+    change: Change,
+    tell: Callable[[str], None],
+    keep_pending: bool = False,
 ) -> None:
     gpu = backend.partitioning(uuid)
+    if keep_pending:
+        gpu = replace(gpu, pending=gpu.enabled)
     steps = steps_to(gpu, layout, set(change.spared))
     if any(step.device in change.spared for step in steps):
         raise DriverError(f"{gpu.name} was changed by someone else meanwhile", "try again")
@@ -84,10 +95,3 @@ def _reach(
             backend.partitioning(uuid)  # its profiles may only show now
     if backend.partitioning(uuid).layout != layout:
         raise DriverError(f"{gpu.name} does not show the layout that was made", "try again")
-
-
-def _set_pending(backend: Backend, uuid: str, layout: Layout) -> None:
-    """Take back a mode that would surprise the operator at the next reset."""
-    gpu = backend.partitioning(uuid)
-    if gpu.pending != gpu.enabled and gpu.enabled == (layout is not None):
-        backend.take_step(uuid, Step("enable" if gpu.enabled else "disable"))

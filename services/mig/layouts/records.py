@@ -21,6 +21,7 @@ class Change(Record, frozen=True):
     old: Layout
     new: Layout
     spared: tuple[str, ...]  # devices that are not held, and so must not be touched
+    has_steps: bool = True
 
 
 class Task(Record, frozen=True):
@@ -38,6 +39,7 @@ class MigState(Record, frozen=True):
     tasks: dict[str, Task] = {}  # by order, oldest first
     troubles: dict[str, str] = {}  # by GPU: why it is not settled
     unread: tuple[str, ...] = ()  # GPUs that the prober has not seen since they were changed
+    was_released: bool = False  # the driver, since the GPUs were last looked at
     label: str | None = None  # the value that has been acted on
     label_order: str | None = None
     label_answer: LabelAnswer | None = None

@@ -18,6 +18,7 @@ from common.model.partition import Partitioning, by_index, describe
 from common.model.pools import LabelAnswer
 from common.model.record import utc_now
 from common.placement.mig_solver import DoesNotFit, plan
+from services.mig import journal
 from services.mig.desk import Desk, Scene
 from services.mig.layouts.records import Desired, Task
 from services.mig.state import READ_BACK, WorkerState
@@ -47,11 +48,12 @@ class Upkeep:
         with desk.changed:
             if desk.prober_has_looked:
                 desk.update(lambda state: state.with_holds(READ_BACK, {}).with_mig(unread=()))
-            if desk.state.releases:  # a reset may follow, which ends instances as a reload does
-                desk.update_mig(settled={})
+            if desk.state.releases:
+                desk.update_mig(was_released=True)
             if desk.state.releases or self._epoch != scene.inventory.epoch:
                 self._epoch, self._tried = scene.inventory.epoch, {}
             if scene.partitions and desk.prober_has_looked and not desk.state.lease:
+                self._notice_resets(gpus)
                 self._follow_variables(gpus)
                 if labels is not None:
                     self._follow_label(labels.get(mig_wishes.CONFIG_LABEL), gpus)
@@ -74,6 +76,13 @@ class Upkeep:
         for order, task in mig.tasks.items():
             reasons |= dict.fromkeys(task.changes, f"job {order} is changing its MIG layout")
         return reasons
+
+    def _notice_resets(self, gpus: list[Partitioning]) -> None:
+        """A reset ends a GPU's instances as a reload does, and a release is when one can happen."""
+        if (mig := self._desk.state.mig).was_released:
+            emptied = {gpu.gpu for gpu in gpus if gpu.enabled and not gpu.instances}
+            settled = {id: epoch for id, epoch in mig.settled.items() if id not in emptied}
+            self._desk.update_mig(settled=settled, was_released=False)
 
     def _follow_variables(self, gpus: list[Partitioning]) -> None:
         settings, mig = self._settings, self._desk.state.mig
@@ -98,26 +107,27 @@ class Upkeep:
         return Desired(wish, "variables"), warning
 
     def _follow_label(self, value: str | None, gpus: list[Partitioning]) -> None:
-        desk, mig = self._desk, self._desk.state.mig
-        if value == mig.label:
+        """In one write: a label on record as seen must have its order or its answer."""
+        desk, state = self._desk, self._desk.state
+        if value == state.mig.label:
             return
-        if (earlier := desk.state.orders.get(mig.label_order or "")) and earlier.is_open:
-            desk.update(
-                lambda state: state.with_order(replace(earlier, cancelled_by="a new label"))
-            )
-        desk.update_mig(label=value, label_order=None, label_answer=None)
-        if not value:
-            return
+        if (earlier := state.orders.get(state.mig.label_order or "")) and earlier.is_open:
+            state = state.with_order(replace(earlier, cancelled_by="a new label"))
+        state = state.with_mig(label=value, label_order=None, label_answer=None)
         try:
-            wishes = mig_wishes.named_config(value, self._settings.mig_config_file, gpus)
-            if not wishes and value != "all-disabled":
-                raise UserError(f"the config {value} fits no GPU of this node that has MIG")
+            if value:
+                state, order = _with_order(state, self._label_wishes(value, gpus), "label")
+                state = state.with_mig(label_order=order)
         except UserError as error:
-            desk.update_mig(label_answer=LabelAnswer("failed", str(error)))
+            state = state.with_mig(label_answer=LabelAnswer("failed", str(error)))
             desk.service.event("MigConfigFailed", f"the label's config failed: {error}", "warning")
-            return
-        desired = {id: Desired(wish, "label") for id, wish in wishes.items()}
-        desk.update_mig(label_order=self._order(desired, "label"))
+        desk.update(lambda _: state)
+
+    def _label_wishes(self, value: str, gpus: list[Partitioning]) -> dict[str, Desired]:
+        wishes = mig_wishes.named_config(value, self._settings.mig_config_file, gpus)
+        if not wishes and value != "all-disabled":
+            raise UserError(f"the config {value} fits no GPU of this node that has MIG")
+        return {id: Desired(wish, "label") for id, wish in wishes.items()}
 
     def _answer_label(self) -> None:
         order = self._desk.state.orders.get(self._desk.state.mig.label_order or "")
@@ -171,20 +181,10 @@ class Upkeep:
             log.debug("%s stays as it is: %s", gpu.name, error)
         return None
 
-    def _order(self, wishes: dict[str, Desired], author: str | None = None) -> str:
+    def _order(self, wishes: dict[str, Desired]) -> None:
         restores = wishes.keys() <= self._desk.state.mig.desired.keys()
-        author = author or ("restore" if restores else next(iter(wishes.values())).source)
-        arguments = {
-            "layouts": {id: desired.wish for id, desired in wishes.items()},
-            "when_idle": True,
-            "evict": False,
-            "author": author,
-            "expires_in": ORDER_SECONDS,
-        }
-        order = Order.new(f"{author}-{uuid.uuid4().hex[:10]}", "mig_apply", arguments, utc_now())
-        if self._desk.accept(order).is_open:
-            self._desk.update(lambda state: state.with_task(order.id, Task(wishes)))
-        return order.id
+        author = "restore" if restores else next(iter(wishes.values())).source
+        self._desk.update(lambda state: _with_order(state, wishes, author)[0])
 
     def _tell_of_drift(self, gpus: list[Partitioning], scene: Scene) -> None:
         mig, drift = self._desk.state.mig, {}
@@ -205,3 +205,19 @@ class Upkeep:
                 self._desk.service.event("MigDrift", message, "warning", device=id)
         self._drift = drift
         self._desk.service.warning("drift", "; ".join(drift.values()) or None)
+
+
+def _with_order(
+    state: WorkerState, wishes: dict[str, Desired], author: str
+) -> tuple[WorkerState, str]:
+    """The state with an order of the worker's own and its task, and that order's ID."""
+    arguments = {
+        "layouts": {id: desired.wish for id, desired in wishes.items()},
+        "when_idle": True,
+        "evict": False,
+        "author": author,
+        "expires_in": ORDER_SECONDS,
+    }
+    order = Order.new(f"{author}-{uuid.uuid4().hex[:10]}", "mig_apply", arguments, utc_now())
+    state = replace(state, orders=journal.trimmed(state.orders))
+    return state.with_order(order).with_task(order.id, Task(wishes)), order.id

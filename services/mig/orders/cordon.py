@@ -1,5 +1,7 @@
 """Cordon, uncordon and drain a GPU."""
 
+from collections.abc import Set
+
 from msgspec.structs import replace
 
 from common.model.device import family
@@ -35,7 +37,36 @@ def begin_cordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
 
 def begin_uncordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
     device = _find(order, state, desk.known_scene)
+    if device not in state.holds_of(CORDON):
+        raise OrderEnded(f"{desk.known_scene.name_of(device)} was not cordoned", "succeeded")
     return state.with_hold(CORDON, device, None).with_order(replace(order, device=device))
+
+
+def follow_instances(desk: Desk, scene: Scene, unsettled: Set[str]) -> None:
+    """A cordon on an instance moves to the one made again in its place, or ends with it."""
+    state = desk.state
+    known = state.cordoned_instances | {id: d for id, d in scene.devices.items() if d.parent}
+    for id, hold in state.holds_of(CORDON).items():
+        old = known.get(id)
+        if id in scene.devices or old is None:
+            continue
+        slot, free = (
+            (old.parent, old.profile, old.placement),
+            scene.devices.keys() - state.holds_of(CORDON).keys(),
+        )
+        heirs = [
+            d
+            for d in scene.devices.values()
+            if d.id in free and (d.parent, d.profile, d.placement) == slot
+        ]
+        if heirs:
+            state = state.with_hold(CORDON, id, None).with_hold(CORDON, heirs[0].id, hold.reason)
+        elif desk.prober_has_looked and old.parent in scene.devices.keys() - unsettled:
+            state = state.with_hold(CORDON, id, None)
+            message = f"the cordon of the {old.profile} on GPU {old.index} ended with that instance"
+            desk.service.event("Uncordoned", message, device=id)
+    instances = {id: known[id] for id in state.holds_of(CORDON) if id in known}
+    desk.update(lambda _: replace(state, cordoned_instances=instances))
 
 
 def _own_hold(progress: Progress) -> Hold:

@@ -54,7 +54,12 @@ def follow_release(progress: Progress) -> str:
         return None if scene.inventory.lease == state.lease else "the prober to close the library"
 
     progress.step("release")
-    progress.wait(lacking)
+    try:
+        progress.wait(lacking)
+    except OrderEnded as end:
+        if BY_ORDER in progress.desk.state.releases:
+            raise OrderEnded(f"{end}; the driver stays released until a resume", end.state) from end
+        raise
     users = ", ".join(map(str, pods_on(progress.scene.devices.keys(), progress.scene)))
     rest = f"; these pods may still keep the driver busy: {users}" if users else ""
     return f"every GPU is withdrawn, and microgpu has closed the driver{rest}"

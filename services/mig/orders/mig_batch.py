@@ -50,13 +50,16 @@ class Batch:
 
     def carry_out(self, plans: Mapping[str, Plan]) -> str | None:
         """It changes nothing if a process is in the way, and returns that process."""
-        changes = {id: Change(found.old, found.layout, found.spares) for id, found in plans.items()}
+        changes = {
+            id: Change(found.old, found.layout, found.spares, bool(found.steps))
+            for id, found in plans.items()
+        }
         if not self._journal(changes=changes):
             raise OrderEnded("the journal cannot be written, so nothing is changed; mend the disk")
         return self._change()
 
     def _change(self) -> str | None:
-        real = {id: change for id, change in self.task.changes.items() if change.old != change.new}
+        real = {id: change for id, change in self.task.changes.items() if change.has_steps}
         with self._driver_lease(real):
             outcome = self._cut(real) if real else Outcome("changed")
         if outcome.kind == "busy":

@@ -28,7 +28,8 @@ def not_yet_free(holds: Sequence[Hold], scene: Scene, needs_confirming: bool = T
         return f"{', '.join(map(str, users))} to end"
     if needs_confirming and any(hold.id not in scene.ledger.confirmed_holds for hold in holds):
         return "the kubelet to confirm the hold"
-    if not devices.isdisjoint(scene.ledger.busy):
+    known = scene.ledger.speaks_for(scene.inventory.epoch, devices & scene.devices.keys())
+    if devices and not (known and devices.isdisjoint(scene.ledger.busy)):
         return "the kubelet to tell who has the device"
     return None
 

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -67,18 +68,21 @@ class Runner:
                     threading.Thread(target=self._follow, args=(id,), daemon=True).start()
 
     def _begin(self, id: str) -> None:
-        order = replace(self._desk.state.orders[id], state="running")
-        begin = ACTIONS[order.action].begin
-        try:
+        with self._ending_on_error(id):
+            order = replace(self._desk.state.orders[id], state="running")
+            begin = ACTIONS[order.action].begin
             Progress(self._desk, id).check()
             self._desk.update(lambda state: begin(order, state.with_order(order), self._desk))
-        except OrderEnded as end:
-            self._end(id, end.state, str(end))
 
     def _follow(self, id: str) -> None:
-        progress = Progress(self._desk, id)
-        try:
+        with self._ending_on_error(id):
+            progress = Progress(self._desk, id)
             self._end(id, "succeeded", ACTIONS[progress.order.action].follow(progress))
+
+    @contextmanager
+    def _ending_on_error(self, id: str) -> Iterator[None]:
+        try:
+            yield
         except OrderEnded as end:
             self._end(id, end.state, str(end))
         except Exception as error:  # otherwise it would end the worker at each restart
