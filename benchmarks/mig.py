@@ -15,6 +15,7 @@ from rq import Queue
 
 from common.placement.mig_solver import DoesNotFit, plan
 from tests.support.cluster import Cluster, ClusterAgent
+from tests.support.hardware import simulated
 from tests.support.layouts import MIG_MODELS, device, random_case, with_layout
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -32,6 +33,20 @@ def time_solver():
         print(f"solver, {model}: p50 {statistics.median(times):.2f} ms, worst {max(times):.1f} ms")
 
 
+def driver_times(folder, wishes):
+    """What the simulated driver itself takes for each change, with no agent around it."""
+    backend, machine = simulated(folder, "8xa100-40gb")
+    uuid, times = machine.state().gpus[0].uuid, []
+    for wish in (wishes[-1], *wishes):
+        steps, began = plan(backend.partitioning(uuid), wish, set()).steps, time.monotonic()
+        for step in steps:
+            backend.take_step(uuid, step)
+            if step.kind == "enable":
+                backend.partitioning(uuid)
+        times.append(time.monotonic() - began)
+    return times[1:]
+
+
 def time_jobs(cluster, agent):
     connection = redis.Redis(unix_socket_path=str(agent.state_dir / "redis.sock"))
     queue = Queue("microgpu:node1", connection=connection, serializer="json")
@@ -47,7 +62,9 @@ def time_jobs(cluster, agent):
             times.append(time.monotonic() - began)
             wait_for("the job's end", lambda j=job: j.get_status() == "finished")
         middle, worst = statistics.median(times), max(times)
-        print(f"{name}: p50 {middle:.2f} s, worst of {len(times)} {worst:.2f} s")
+        driver = statistics.median(driver_times(cluster.folder / "alone", wishes))
+        print(f"{name}: p50 {middle:.2f} s, worst of {len(times)} {worst:.2f} s", end="; ")
+        print(f"of that the driver's {driver:.2f} s")
 
 
 def main():
