@@ -51,6 +51,7 @@ class Reclaimer:
         self._pods: PodWatch | None = None
         self._labels: LabelWatch | None = None
         self._rescue: Rescue | None = None
+        self._once_seen: set[str] = set()
         if api := find_api_server(service.settings):
             self._pods = PodWatch(api, service.settings.node_name, service.wake)
             self._labels = LabelWatch(api, service.settings.node_name, service.wake)
@@ -88,9 +89,13 @@ class Reclaimer:
             keys.LABELS.holding(labels),
         )
         self._service.warning("api", self._api_trouble())
-        if self._rescue and (inventory := view[keys.INVENTORY]) and inventory.driver_version:
-            scope = self._scope
-            stranded = find_stranded(sight.api_pods, allocations, scope.devices, scope.resources)
+        # Only a device that we once saw can have vanished: another plugin's unit IDs name none.
+        self._once_seen |= {a.device for a in ledger.allocations.values() if a.state == "active"}
+        self._once_seen &= {allocation.device for allocation in allocations.values()}
+        inventory = view[keys.INVENTORY]
+        if self._rescue and inventory and inventory.driver_version and inventory.recut:
+            vanished, resources = self._once_seen - self._scope.devices, self._scope.resources
+            stranded = find_stranded(sight.api_pods, allocations, vanished, resources)
             can_serve = any(n.healthy and n.registered for n in advertised.resources.values())
             self._rescue.follow(set(stranded), can_serve)
 

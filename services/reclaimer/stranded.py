@@ -27,10 +27,10 @@ class Stranded(NamedTuple):
 def find_stranded(
     pods: Mapping[str, ApiPod],
     allocations: Mapping[str, Allocation],
-    devices: Set[str],
+    vanished: Set[str],
     resources: Set[str],
 ) -> Iterator[Stranded]:
-    lost = {a.pod_uid: a.device for a in allocations.values() if a.device not in devices}
+    lost = {a.pod_uid: a.device for a in allocations.values() if a.device in vanished}
     for uid, pod in pods.items():
         if pod.deleted or pod.terminating:
             continue
