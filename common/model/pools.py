@@ -43,6 +43,7 @@ class Applied(Record, frozen=True):
 
     assignments: dict[str, Assignment] = {}
     left_out: dict[str, str] = {}  # device to reason
+    settling: bool = False  # some are left out only until their MIG layout is in place
     mig_label: LabelAnswer | None = None
 
 

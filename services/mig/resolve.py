@@ -43,7 +43,7 @@ def resolve(
             assignments[device.id] = Assignment(resource, epoch)
         else:
             left_out[device.id] = "no pool in the config picks it"
-    return Applied(assignments, left_out), moving
+    return Applied(assignments, left_out, settling=bool(frozen)), moving
 
 
 def used_under_another_name(applied: Applied, allocations: Iterable[Allocation]) -> dict[str, str]:

@@ -35,7 +35,7 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
             for resource, count in advertised.resources.items()
             if not count.registered
         ]
-    if not problems and not advertised.resources and not applied.left_out:
+    if not problems and not advertised.resources and (applied.settling or not applied.left_out):
         problems.append("no device is advertised yet")
 
     warnings = [warning for _, report in sorted(live.items()) for warning in report.warnings]

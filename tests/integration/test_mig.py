@@ -206,6 +206,7 @@ def test_a_roll_stops_at_the_first_failure(make_node, cluster_redis):
     nodes = [make_node(f"node{n}").launch(**variables) for n in (1, 2, 3)]
     for node in nodes:
         wait_for("the mirror", lambda n=node: cluster_redis.keys(n.name).status().get("ready"))
+        node.wait_for_healthy(1)
     nodes[1].admit("trainer")
     nodes[1].wait_for_true_ledger()
     everyone = [word for node in nodes for word in ("--node", node.name)]

@@ -36,7 +36,8 @@ def test_a_cordon_withdraws_one_gpu_and_outlives_everything(joined, cluster_redi
     assert {device.ID for device in first.devices if device.health == "Unhealthy"} == {gpu}
     mirror = cluster_redis.keys("node1")
     wait_until_equal(lambda: mirror.status().get("withheld"), {gpu: "cordoned by ops: fan"})
-    assert mirror.table("jobs")[job.id]["result"] == "GPU 2 is cordoned"
+    mirrored = wait_for("the job", lambda: mirror.table("jobs").get(job.id))
+    assert mirrored["result"] == "GPU 2 is cordoned"
 
     assert "GPU 2 is uncordoned" in cluster_redis.cli("uncordon", "node1", gpu)
     wait_until_equal(joined.healthy, everyone)
