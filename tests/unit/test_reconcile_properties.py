@@ -65,6 +65,18 @@ class Node(RuleBasedStateMachine):
         if grants:  # only an allocation clears ended pods from the checkpoint
             self.checkpoint = {pod.uid: pod.grants for pod in self.running() if pod.grants}
 
+    @precondition(lambda self: self.kubelet == "synced")
+    @rule(name=st.sampled_from("abc"), init=st.integers(0, 2), main=st.integers(0, 2))
+    def admit_and_record(self, name, init, main):
+        """Makes recorded pods common, which are what a wrong answer can cost."""
+        self.admit(name, init, main)
+        self.look(0.05)
+
+    @rule(seconds=st.sampled_from([0.05, 20]))
+    def answer_empty_once(self, seconds):
+        self.look(seconds, "empty")
+        self.look(1)  # a kubelet that is not starting is never wrong for long
+
     @rule(unit=st.sampled_from(UNITS))
     def fail_an_admission(self, unit):
         self.claims.append(Claim("r", (unit,), NOW))
@@ -104,12 +116,10 @@ class Node(RuleBasedStateMachine):
 
     @rule(
         seconds=st.sampled_from([0.05, 1, 20]),
-        trouble=st.sampled_from([None, None, "fails", "empty", "no checkpoint"]),
+        trouble=st.sampled_from([None, None, "fails", "no checkpoint"]),
     )
     def reconcile(self, seconds, trouble):
         self.look(seconds, trouble)
-        if trouble == "empty":  # a kubelet that is not starting is never wrong for long
-            self.look(1)
 
     def listing(self, only):
         pods = dict.fromkeys(self.others, ListedPod(frozenset({"main"}), ()))
