@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from common.kube.api import find_api_server
 from common.model.advertised import Advertised
 from common.model.allocation import Allocation, LedgerState
-from common.model.device import Device, Inventory
+from common.model.device import Device, Inventory, family
+from common.model.holds import Hold
 from common.model.orders import Order
 from common.model.partition import Partitioning
 from common.model.record import utc_now
@@ -29,6 +30,12 @@ class Scene:
     advertised: Advertised
     ledger: LedgerState
     allocations: Mapping[str, Allocation]
+
+    def reach_of(self, holds: Iterable[Hold]) -> set[str]:
+        return {device for hold in holds for device in family(hold.device, self.devices)}
+
+    def plugin_has_seen(self, holds: Iterable[Hold]) -> bool:
+        return all(hold.id in self.advertised.holds_seen for hold in holds)
 
     def name_of(self, device: str) -> str:
         return f"GPU {self.devices[device].label if device in self.devices else device}"

@@ -79,7 +79,7 @@ class SchedulerNotice:
 
 def counts_after(holds: Sequence[Hold], applied: Applied, scene: Scene) -> dict[str, int]:
     """The healthy units that will be left, for each resource that will lose some."""
-    held = {device for hold in holds for device in family(hold.device, scene.devices)}
+    held = scene.reach_of(holds)
     going = held & applied.assignments.keys() - scene.advertised.withdrawn.keys()
     losses = Counter(applied.assignments[device].resource for device in going)
     return {

@@ -32,6 +32,10 @@ class Sighting:
     faults: tuple[Fault, ...]
     recovered: frozenset[str] = frozenset()  # the driver withdrew its call for a reset
 
+    @property
+    def answered(self) -> list[Card]:
+        return [card for card in (self.cards or {}).values() if isinstance(card, Card)]
+
 
 class DriverWatch:
     def __init__(self, backend: Backend, timeout: float, notify: Callable[[], None]) -> None:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from common.config.limits import require_writable_folder
 from common.config.settings import Settings
-from common.hardware.backend import Card
 from common.hardware.detect import find_backend, find_host
 from common.model.device import Epoch, Inventory
 from common.model.holds import Holds
@@ -109,7 +108,7 @@ class Prober:
             links=survey.links,
         )
         inventory = replace(inventory, unprepared=self._setup.keep(devices, inventory))
-        cards = (card for card in (sighting.cards or {}).values() if isinstance(card, Card))
+        cards = sighting.answered
         self._service.store.publish(
             keys.INVENTORY.holding(inventory),
             keys.DEVICES.holding(devices),
@@ -125,7 +124,7 @@ class Prober:
             service.problem("driver", str(trouble) if trouble else none_found)
         silent = unidentified(self._survey, sighting).items()
         service.warning("unidentified", "; ".join(f"GPU {i}: {t}" for i, t in silent) or None)
-        cards = (card for card in (sighting.cards or {}).values() if isinstance(card, Card))
+        cards = sighting.answered
         deaf = ", ".join(card.devices[0].label for card in cards if not card.sends_signals)
         service.warning("signals", f"GPU {deaf} sends no error events" if deaf else None)
 

@@ -64,8 +64,7 @@ def carry_over(saved: Survey | None, epoch: Epoch, now: datetime) -> Survey:
 
 
 def update(survey: Survey, sighting: Sighting, now: datetime) -> Survey:
-    answers = (sighting.cards or {}).values()
-    answered = {card.devices[0].id: card for card in answers if isinstance(card, Card)}
+    answered = {card.devices[0].id: card for card in sighting.answered}
     fatal = {fault.device: fault.trouble for fault in sighting.faults if fault.fatal}
     cards = {}
     for uuid in sorted(survey.cards.keys() | answered.keys()):

@@ -78,7 +78,7 @@ def _own_hold(progress: Progress) -> Hold:
 
 def follow_cordon(progress: Progress) -> str:
     def unseen() -> str | None:
-        seen = _own_hold(progress).id in progress.scene.advertised.holds_seen
+        seen = progress.scene.plugin_has_seen([_own_hold(progress)])
         return None if seen else "the plugin to withdraw it"
 
     progress.step("withdraw")

@@ -49,7 +49,7 @@ def follow_release(progress: Progress) -> str:
             raise OrderEnded("a later order resumed the driver", "cancelled")
         if any(task.changes for task in state.mig.tasks.values()):
             return "a change of MIG to finish"
-        if any(h.id not in scene.advertised.holds_seen for h in state.holds_of(DRIVER).values()):
+        if not scene.plugin_has_seen(state.holds_of(DRIVER).values()):
             return "the plugin to withdraw every GPU"
         return None if scene.inventory.lease == state.lease else "the prober to close the library"
 

@@ -149,7 +149,7 @@ class Recut:
 
     def _withdrawn(self) -> bool:
         holds = self._desk.state.holds_of(owner_of(self._id)).values()
-        return all(hold.id in self._progress.scene.advertised.holds_seen for hold in holds)
+        return self._progress.scene.plugin_has_seen(holds)
 
     def _user(self, gpu: str, found: Plan) -> str | None:
         """A pod or a process to wait for. An order that does not wait lets the cutter judge."""

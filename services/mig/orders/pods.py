@@ -5,7 +5,6 @@ from http import HTTPStatus
 
 from common.kube.api import ApiError, ApiServer
 from common.kube.eviction import evict
-from common.model.device import family
 from common.model.holds import Hold
 from common.model.pods import PodName
 from services.mig.desk import Scene
@@ -23,7 +22,7 @@ def pods_on(devices: Set[str], scene: Scene) -> Pods:
 
 def not_yet_free(holds: Sequence[Hold], scene: Scene, needs_confirming: bool = True) -> str | None:
     """What stands between these holds and the certainty that no pod has their devices."""
-    devices = {device for hold in holds for device in family(hold.device, scene.devices)}
+    devices = scene.reach_of(holds)
     if users := pods_on(devices, scene):
         return f"{', '.join(map(str, users))} to end"
     if needs_confirming and any(hold.id not in scene.ledger.confirmed_holds for hold in holds):
