@@ -16,7 +16,7 @@ install-test: redis ## Install from a wheel and from git, outside the checkout, 
 e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install
 	tests/e2e/build-image
-	$(BIN)/pytest -v --durations=5 tests/e2e
+	$(BIN)/pytest -v --durations=5 -n 2 --dist loadfile tests/e2e
 
 lint: $(ENV)
 	$(BIN)/ruff check .

@@ -1,41 +1,125 @@
-"""Our config format: a list of pools."""
+"""Our config format. schema.json says the same for editors."""
 
 import re
-from pathlib import Path
 
-from common.config.values import DNS_NAME
-from common.config.yaml_file import Item, read_document
-from common.errors import NewerFormat
-from common.model.pools import Pool
+from common.config import values
+from common.config.shelf import DEFAULT, Config, Shelf
+from common.config.yaml_file import Item
+from common.errors import NewerFormat, UserError
+from common.model.pools import PROFILE, Pool, Terms
 
 VERSION = 1
+MOST_REPLICAS = 10_000
+MAX_ENVIRONMENT = 8192  # characters in one pool's names and values
+GPUSHARE_RESOURCE = "aliyun.com/gpu-mem"
 _RESOURCE_PART = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+# Each key of a pool, with the keys of which it needs one beside it.
+POOL_KEYS = {
+    "devices": (),
+    "except": (),
+    "replicas": (),
+    "memoryUnit": (),
+    "env": (),
+    "overcommit": ("memoryUnit",),
+    "gpushareVariables": ("memoryUnit",),
+    "onePerContainer": ("replicas",),
+    "mps": ("replicas", "memoryUnit"),
+    "placement": ("replicas", "memoryUnit"),
+    "overShare": ("replicas", "memoryUnit"),
+}
 
 
-def read_pools(path: Path) -> tuple[Pool, ...]:
-    fields = read_document(path).fields(required=("version", "pools"))
-    version = fields["version"].text()
-    if version != str(VERSION):
+def read_shelf(document: Item) -> Shelf:
+    if (given := document.at("version")) and (version := given.text()) != str(VERSION):
         if re.fullmatch(r"[2-9]|[1-9][0-9]+", version):
-            raise NewerFormat(str(path), version, VERSION)
-        raise fields["version"].error(f"unknown version {version[:80]!r}; give {VERSION}")
-    return tuple(_pool(item) for item in fields["pools"].items())
+            raise NewerFormat(str(document.path), version[:80], VERSION)
+        raise given.error(f"unknown version {version[:80]!r}; give {VERSION}")
+    fields = document.fields(required=("version",), optional=("pools", "configs", "default"))
+    fields["version"].text()
+    named = fields["configs"].entries() if "configs" in fields else {}
+    configs = {name: _named_config(item) for name, item in named.items()}
+    if "pools" in fields:
+        if DEFAULT in configs:
+            raise fields["pools"].error(
+                f"these pools are the config {DEFAULT}; keep one of the two"
+            )
+        configs[DEFAULT] = _config(fields)
+    if not configs:
+        raise document.error("the key pools is missing; add it")
+    default = fields["default"].text() if "default" in fields else None
+    if default and default not in configs:
+        raise fields["default"].error(f"give one of {', '.join(configs)[:500]}")
+    return Shelf(configs, default, follows_label=bool(named))
+
+
+def resource_name(text: str) -> str:
+    domain, _, name = text.partition("/")
+    reserved = domain.endswith("kubernetes.io") or domain.startswith("requests.")
+    if reserved or len(domain) > 244 or not values.DNS_NAME.fullmatch(domain):
+        raise ValueError("a resource needs a domain of your own, as in nvidia.com/microgpu")
+    if not _RESOURCE_PART.fullmatch(name.replace(PROFILE, "1c.2g.100gb.me.all")):
+        raise ValueError("a resource is DOMAIN/NAME, and NAME has up to 63 letters, digits, - _ .")
+    return text
+
+
+def _named_config(item: Item) -> Config | UserError:
+    try:
+        return _config(item.fields(required=("pools",)))
+    except UserError as error:
+        return error
+
+
+def _config(fields: dict[str, Item]) -> Config:
+    return Config(tuple(_pool(item) for item in fields["pools"].items()))
 
 
 def _pool(item: Item) -> Pool:
-    fields = item.fields(required=("resource",), optional=("devices",))
-    picks = fields.get("devices")
-    if picks is None:
-        return Pool(_resource(fields["resource"]))
-    names = tuple(pick.text() for pick in picks.one_or_many())
-    return Pool(_resource(fields["resource"]), None if "all" in names else names)
+    fields = item.fields(required=("resource",), optional=tuple(POOL_KEYS))
+    for key, needs in POOL_KEYS.items():
+        if key in fields and needs and fields.keys().isdisjoint(needs):
+            raise fields[key].error(f"{key} needs {' or '.join(needs)} beside it")
+    if "replicas" in fields and "memoryUnit" in fields:
+        raise fields["memoryUnit"].error("a pool has replicas or a memoryUnit; keep one")
+    resource, picks = fields["resource"].parsed(resource_name), _picks(fields.get("devices"))
+    by_memory = "memoryUnit" in fields
+    return Pool(
+        resource,
+        devices=None if not picks or "all" in picks else picks,
+        skipped=_picks(fields.get("except")),
+        replicas=fields["replicas"].number(1, MOST_REPLICAS) if "replicas" in fields else None,
+        unit_mib=fields["memoryUnit"].parsed(values.size_mib) if by_memory else None,
+        overcommit=fields["overcommit"].parsed(values.factor) if "overcommit" in fields else 1.0,
+        mps=_switch(fields.get("mps"), False),
+        one_per_container=_switch(fields.get("onePerContainer"), False),
+        terms=Terms(
+            packs=_choice(fields.get("placement"), "spread", "pack", by_memory),
+            environment=_environment(fields["env"]) if "env" in fields else {},
+            gpushare_variables=_switch(
+                fields.get("gpushareVariables"), by_memory and resource == GPUSHARE_RESOURCE
+            ),
+            evicts_over_share=_choice(fields.get("overShare"), "report", "evict", False),
+        ),
+    )
 
 
-def _resource(item: Item) -> str:
-    domain, _, name = item.text().partition("/")
-    reserved = domain.endswith("kubernetes.io") or domain.startswith("requests.")
-    if reserved or len(domain) > 244 or not DNS_NAME.fullmatch(domain):
-        raise item.error("a resource needs a domain of your own, as in nvidia.com/microgpu")
-    if not _RESOURCE_PART.fullmatch(name):
-        raise item.error("a resource is DOMAIN/NAME, and NAME has up to 63 letters, digits, - _ .")
-    return item.text()
+def _picks(item: Item | None) -> tuple[str, ...]:
+    return tuple(pick.text() for pick in item.one_or_many()) if item else ()
+
+
+def _switch(item: Item | None, default: bool) -> bool:
+    return item.boolean() if item else default
+
+
+def _choice(item: Item | None, off: str, on: str, default: bool) -> bool:
+    return item.parsed(values.one_of(off, on)) == on if item else default
+
+
+def _environment(item: Item) -> dict[str, str]:
+    environment, size = {}, 0
+    for name, value in item.entries().items():
+        text = environment[name] = value.raw_text()
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise value.error(f"{name[:80]!r} is no variable's name; use letters, digits and _")
+        if (size := size + len(name) + len(text)) > MAX_ENVIRONMENT:
+            raise value.error(f"env is over the limit of {MAX_ENVIRONMENT} characters; shorten it")
+    return environment

@@ -37,7 +37,19 @@ class Settings:
         "The Kubernetes node's name.", "the host name")
     config: Path | None = _option(
         "CONFIG_FILE", None, values.path,
-        "A file of pools. Without one, every device is offered whole.")
+        "A config file, or a folder of them. Without one, every device is offered whole.")
+    default_config: str | None = _option(
+        "DEFAULT_CONFIG", None, str,
+        "The named config for a node without the label nvidia.com/device-plugin.config.")
+    memory_unit: int | None = _option(
+        "MEMORY_UNIT", None, values.size_mib,
+        "Without a config file: offer aliyun.com/gpu-mem in units of GiB, MiB or any size.")
+    shared_devices_allocation_policy: str = _option(
+        "SHARED_DEVICES_ALLOCATION_POLICY", "distributed", values.one_of("distributed", "packed"),
+        "For the replicas of an NVIDIA config: distributed or packed.")
+    mps_shm_dir: Path = _option(
+        "MPS_SHM_DIR", Path("/dev/shm"), values.path,
+        "The host's path of the mps service's /dev/shm, which its clients must share.")
     kubelet_dir: Path = _option(
         "KUBELET_DIR", Path("/var/lib/kubelet"), values.path,
         "The kubelet's folder.")
@@ -119,7 +131,7 @@ class Settings:
         "A mig-parted file, whose configs the label nvidia.com/mig.config may name.")
     mig_strategy: str = _option(
         "MIG_STRATEGY", "none", values.one_of("none", "single", "mixed"),
-        "Without a config file: single or mixed gives NVIDIA's resource names.")
+        "Without a config of ours: single or mixed gives NVIDIA's resource names.")
     clean_up_pods: bool = _option(
         "CLEAN_UP_PODS", False, values.boolean,
         "Evict a controller's pods that the kubelet refused, or whose instance is gone.")
@@ -130,6 +142,7 @@ class Settings:
         "LOG_LEVEL", "info", values.one_of("debug", "info", "warning", "error"),
         "debug, info, warning or error.")
     # fmt: on
+    given: frozenset[str] = frozenset()  # those set by a flag or a variable, which beat a file
 
     @property
     def redis_socket(self) -> Path:
@@ -153,7 +166,7 @@ class Settings:
         return self.cdi_enabled or any(name.startswith("cdi-") for name in self.list_strategies)
 
 
-OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings)}
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
 
 
 def flag_of(name: str) -> str:
@@ -174,4 +187,4 @@ def resolve_settings(flags: Mapping[str, object], environment: Mapping[str, str]
                 chosen[name] = option.parse(text)
             except (ValueError, RuntimeError) as error:  # RuntimeError: ~ of an unknown user
                 raise UserError(f"{source} cannot be {text[:80]!r}: {error}") from error
-    return Settings(**chosen)
+    return Settings(**chosen, given=frozenset(chosen))

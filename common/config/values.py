@@ -39,6 +39,21 @@ def seconds(text: str) -> float:
     return value
 
 
+def size_mib(text: str) -> int:
+    """`1500MiB`, `1.5Gi` or `GiB`. Sizes of GPU memory are binary however they are spelled."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,6})?)?\s*(?:([mg])i?b?)?", text.lower())
+    mib = float(match[1] or 1) * (1024 if match[2] == "g" else 1) if match and text else 0
+    if not (1 <= mib <= 2**24 and mib == int(mib)):
+        raise ValueError("give a whole number of MiB, as in 256MiB or 1.5GiB")
+    return int(mib)
+
+
+def factor(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?", text) and 1 <= float(text) <= 100):
+        raise ValueError("give a factor from 1 to 100, as in 1.5")
+    return float(text)
+
+
 def path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 

@@ -1,14 +1,20 @@
 """Read YAML or JSON as people save it, keeping the line of every value."""
 
 import codecs
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import TypeVar
 
 import yaml
 
 from common.config import values
 from common.errors import UserError
+
+T = TypeVar("T")
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # with aliases written out
@@ -29,25 +35,41 @@ class Item:
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
 
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.node.value or self.node.tag.endswith(":null")
+
+    def raw_text(self) -> str:
+        """As it stands, even if empty."""
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self.error("give a single value here")
+        if re.search(r"[\x00\ud800-\udfff]", self.node.value):
+            raise self.error("this value has an escape that stands for no character; remove it")
+        return str(self.node.value)
+
     def mentions(self, word: str) -> bool:
         return isinstance(self.node, yaml.ScalarNode) and word in self.node.value
 
     def text(self) -> str:
-        if not isinstance(self.node, yaml.ScalarNode) or not self.node.value.strip():
+        if not (text := self.raw_text().strip()):
             raise self.error("give a single value here")
-        return str(self.node.value).strip()
+        return text
+
+    def parsed(self, parse: Callable[[str], T]) -> T:
+        try:
+            return parse(self.text())
+        except ValueError as error:
+            raise self.error(str(error)) from error
 
     def number(self, least: int, most: int) -> int:
-        try:
-            return values.whole_number(least, most)(self.text())
-        except ValueError as error:
-            raise self.error(str(error)) from error
+        return self.parsed(values.whole_number(least, most))
 
     def boolean(self) -> bool:
-        try:
-            return values.boolean(self.text())
-        except ValueError as error:
-            raise self.error(str(error)) from error
+        return self.parsed(values.boolean)
 
     def items(self) -> list["Item"]:
         if not self.is_list or not self.node.value:
@@ -75,10 +97,29 @@ class Item:
                 raise self.error(f"the key {name} is missing; add it")
         return self.entries()
 
-    def embedded(self) -> list["Item"]:
+    def foreign_fields(self, known: tuple[str, ...], notes: list[str]) -> dict[str, "Item"]:
+        """As Go reads a mapping: keys in any case, and empty or unknown ones passed over."""
+        spellings, found = {name.lower(): name for name in known}, {}
+        for name, (key, value) in self._pairs().items():
+            if name.lower() not in spellings:
+                nearest = get_close_matches(name[:80], known, n=1)
+                hint = f"; did you mean {nearest[0]}?" if nearest else ""
+                notes.append(str(key.error(f"the unknown key {name[:80]!r} is ignored{hint}")))
+            elif not value.node.tag.endswith(":null"):
+                found[spellings[name.lower()]] = value
+        return found
+
+    def at(self, *keys: str) -> "Item | None":
+        """What stands under these keys, unless that is absent or empty."""
+        item: Item | None = self
+        for key in keys:
+            item = item.entries().get(key) if item and item.is_mapping else None
+        return None if item is None or item.is_empty else item
+
+    def embedded(self, most_values: int = MAX_VALUES) -> list["Item"]:
         """The documents in this value's text, as a ConfigMap holds them."""
         first_line = self.lines_before + self.node.start_mark.line + 1
-        return _documents(self.path, self.node.value, first_line)
+        return _documents(self.path, self.raw_text(), first_line, most_values)
 
     def _pairs(self) -> dict[str, tuple["Item", "Item"]]:
         if self.node.tag.endswith(":null"):
@@ -99,8 +140,8 @@ class Item:
         return merged | own
 
 
-def read_documents(path: Path) -> list[Item]:
-    return _documents(path, _read_text(path), 0)
+def read_documents(path: Path, most_values: int = MAX_VALUES) -> list[Item]:
+    return _documents(path, _read_text(path), 0, most_values)
 
 
 def read_document(path: Path) -> Item:
@@ -114,11 +155,12 @@ def _error(path: Path, line: int, message: str) -> UserError:
     return UserError(f"{path}, line {line + 1}: {message}")
 
 
-def _documents(path: Path, text: str, lines_before: int) -> list[Item]:
+def _documents(path: Path, text: str, lines_before: int, most_values: int) -> list[Item]:
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
+        _refuse_bad_json(path, text, lines_before)
         nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
         line = lines_before + (error.problem_mark.line if error.problem_mark else 0)
@@ -126,11 +168,22 @@ def _documents(path: Path, text: str, lines_before: int) -> list[Item]:
     except (yaml.YAMLError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is not YAML ({cause}); save it as plain text") from error
-    _refuse_too_many_values(path, list(nodes))
+    _refuse_too_many_values(path, list(nodes), most_values)
     return [Item(path, node, lines_before) for node in nodes]
 
 
-def _refuse_too_many_values(path: Path, pending: list[yaml.Node]) -> None:
+def _refuse_bad_json(path: Path, text: str, lines_before: int) -> None:
+    """HAMi reads JSON only, and ignores a file that YAML would forgive. Its users should know."""
+    if not (text.lstrip().startswith("{") and "nodeconfig" in text.lower()):
+        return
+    try:
+        json.loads(text, parse_int=str)
+    except json.JSONDecodeError as error:
+        cause = f"this is not valid JSON ({error.msg}); mend it there or in the line before"
+        raise _error(path, lines_before + error.lineno - 1, cause) from error
+
+
+def _refuse_too_many_values(path: Path, pending: list[yaml.Node], most: int) -> None:
     count = len(pending)
     while pending:
         node = pending.pop()
@@ -139,8 +192,8 @@ def _refuse_too_many_values(path: Path, pending: list[yaml.Node]) -> None:
             children = [part for pair in node.value for part in pair]
         pending += children
         count += len(children)
-        if count > MAX_VALUES:
-            raise UserError(f"{path} has over {MAX_VALUES} values with its aliases; shorten it")
+        if count > most:
+            raise UserError(f"{path} has over {most} values with its aliases; shorten it")
 
 
 def _read_text(path: Path) -> str:

@@ -1,10 +1,12 @@
 """What the prober and the worker need of a vendor."""
 
 from collections.abc import Sequence
+from subprocess import Popen
 from typing import Literal, Protocol
 
 from common.model.device import Device, DeviceNode, Runtime
 from common.model.health import Fault, Trouble
+from common.model.mps import MpsShare
 from common.model.partition import Partitioning
 from common.model.readings import Readings
 from common.model.record import Record
@@ -84,3 +86,27 @@ class Backend(Protocol):
 
     def take_step(self, gpu: str, step: Step) -> None:
         """Change the hardware. Only the worker may, under confirmed holds."""
+
+    def set_exclusive(self, gpu: str, exclusive: bool) -> None:
+        """Let only one process use the GPU, or any number. It lasts until the driver unloads."""
+
+
+class Mps(Protocol):
+    """One control daemon for each device, named by its ID. Calls raise DriverError."""
+
+    def start(self, device: str) -> Popen[bytes]:
+        """Return once the daemon answers."""
+
+    def probe(self, device: str) -> None:
+        """Raise unless the daemon answers."""
+
+    def limit(self, device: str, share: MpsShare) -> None:
+        """Set a ceiling that no client can raise."""
+
+    def quit(self, device: str) -> None:
+        """The daemon takes no new client, and ends with its last."""
+
+    def trim_logs(self, device: str) -> None: ...
+
+    def client(self, device: str, share: MpsShare) -> tuple[dict[str, str], list[FileMount]]:
+        """What a container needs. It touches no file."""

@@ -3,10 +3,11 @@
 import ctypes
 
 from common.config.settings import Settings
-from common.hardware.backend import Backend
+from common.hardware.backend import Backend, Mps
 from common.hardware.host import Host
 from common.hardware.nvidia.backend import NvidiaBackend
 from common.hardware.nvidia.files import DriverTree
+from common.hardware.nvidia.mps import NvidiaMps
 from common.hardware.simulator.library import SimulatedLibrary
 from common.hardware.simulator.machine import Machine
 from common.hardware.simulator.models import parse_simulation
@@ -25,12 +26,19 @@ def find_host(settings: Settings) -> Host:
 
 
 def find_backend(settings: Settings) -> Backend:
-    host = find_host(settings)
     if not settings.simulate:
-        return NvidiaBackend(DriverTree(host, settings.driver_root), ctypes.CDLL, "nvidia.com")
+        return NvidiaBackend(_driver_tree(settings), ctypes.CDLL, "nvidia.com")
     machine = Machine(settings.state_dir)
     return NvidiaBackend(
-        DriverTree(host, None),
+        _driver_tree(settings),
         lambda path: SimulatedLibrary(machine, path),
         parse_simulation(settings.simulate).domain,
     )
+
+
+def find_mps(settings: Settings) -> Mps:
+    return NvidiaMps(_driver_tree(settings), settings.state_dir / "mps", settings.mps_shm_dir)
+
+
+def _driver_tree(settings: Settings) -> DriverTree:
+    return DriverTree(find_host(settings), None if settings.simulate else settings.driver_root)

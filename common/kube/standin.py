@@ -127,6 +127,17 @@ class StandInKubelet:
             folder.mkdir(parents=True)
         return pod
 
+    def why_not_started(self, pod: Pod) -> str | None:
+        """Ask the plugin as before each start of a container, if it wants that."""
+        plugin = self.plugins[pod.resource]
+        try:
+            for container in pod.containers if plugin.options.pre_start_required else ():
+                request = pb.PreStartContainerRequest(devices_ids=container.units)
+                plugin.client.call("PreStartContainer", request, CALL_SECONDS)
+        except grpc.RpcError as error:
+            return rpc.describe(error)
+        return None
+
     def finish(self, pod: Pod) -> None:
         """The pod ends. Its folders stay until it is deleted, and its checkpoint entry longer."""
         self.pods.pop(pod.name, None)

@@ -121,6 +121,7 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
     # The kubelet knows a static pod by another UID than its mirror's.
     static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
     containers = item["spec"]["containers"] + (item["spec"].get("initContainers") or [])
+    controllers = (o["uid"] for o in metadata.get("ownerReferences") or () if o.get("controller"))
     started = status.get("startTime")
     return static_uid or metadata["uid"], ApiPod(
         PodName(metadata["namespace"], metadata["name"]),
@@ -129,8 +130,8 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
         finished=status.get("phase") in ("Succeeded", "Failed"),
         deleted=deleted,
         rejected=status.get("reason") == "UnexpectedAdmissionError",
-        controlled=any(owner.get("controller") for owner in metadata.get("ownerReferences") or ())
-        and not static_uid,
+        pending=status.get("phase") == "Pending",
+        controller=None if static_uid else next(controllers, None),
         resources=frozenset(
             name for c in containers for name in (c.get("resources") or {}).get("limits") or ()
         ),

@@ -14,7 +14,7 @@ class Claim(Record, frozen=True):
     """One Allocate call. The kubelet does not say which pod it is for."""
 
     resource: str
-    units: tuple[str, ...]
+    units: tuple[str, ...]  # only the first of each device, since there may be thousands
     at: datetime
 
 
@@ -47,6 +47,8 @@ class LedgerState(Record, frozen=True):
     init_units: tuple[str, ...] = ()
     # Holds that the kubelet shows too: nothing outside `busy` can still be given their devices.
     confirmed_holds: tuple[str, ...] = ()
+    # By device under MPS: the first unit of each container, in order of arrival.
+    mps_clients: dict[str, tuple[str, ...]] = {}
 
     def speaks_for(self, epoch: Epoch, devices: Set[str]) -> bool:
         return self.epoch == epoch and devices <= set(self.searched)

@@ -22,6 +22,7 @@ class Device(Record, frozen=True):
     profile: str | None = None
     instance_index: int | None = None
     placement: tuple[int, int] | None = None  # first memory slice, and how many
+    mps_clients: int = 0  # how many clients one MPS daemon serves on it
 
     @property
     def label(self) -> str:

@@ -83,6 +83,7 @@ class Partitioning(Record, frozen=True):
     instances: tuple[Instance, ...] = ()
     pids: tuple[int, ...] = ()  # of processes on the whole GPU
     holders: tuple[str, ...] = ()  # what would block a change of mode, each with its remedy
+    exclusive: bool | None = None  # its compute mode lets one process in; None if it has no mode
 
     @property
     def name(self) -> str:

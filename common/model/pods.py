@@ -41,5 +41,6 @@ class ApiPod(Record, frozen=True):
     finished: bool = False
     deleted: bool = False
     rejected: bool = False  # by the kubelet, at admission
-    controlled: bool = False
+    pending: bool = False  # some container has never started
+    controller: str | None = None  # the UID of what would replace it
     resources: frozenset[str] = frozenset()

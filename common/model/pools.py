@@ -1,27 +1,58 @@
 """Which devices serve which Kubernetes resource."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from common.model.device import Device, Epoch
 from common.model.record import Record
+from common.model.units import Cut
+
+INSTANCES = "mig"  # the pick for every MIG instance
+PROFILE = "{profile}"  # in a resource's name
+
+
+class Terms(Record, frozen=True):
+    """What may change while pods have the device."""
+
+    packs: bool = False  # fill one device before the next
+    environment: dict[str, str] = {}
+    gpushare_variables: bool = False
+    evicts_over_share: bool = False
 
 
 class Pool(Record, frozen=True):
-    """Devices that are offered under one resource name."""
+    """Devices that are offered under one resource name, and how each is shared."""
 
     resource: str
     devices: tuple[str, ...] | None = None  # None picks them all
+    skipped: tuple[str, ...] = ()
+    replicas: int | None = None
+    unit_mib: int | None = None
+    overcommit: float = 1.0
+    mps: bool = False
+    one_per_container: bool = False
+    terms: Terms = Terms()
 
     def picks(self, device: Device) -> bool:
-        """Match by index, UUID, model or profile. A GPU's index or UUID picks its instances."""
-        if self.devices is None:
-            return True
-        names = (device.id, device.parent, device.label, str(device.index), device.profile)
-        return any(
-            pick in names or fnmatchcase(device.model.lower(), pick.lower())
-            for pick in self.devices
-        )
+        if PROFILE in self.resource and not device.profile:
+            return False
+        wanted = self.devices is None or _matches(self.devices, device)
+        return wanted and not _matches(self.skipped, device)
+
+    def resource_of(self, device: Device) -> str:
+        return self.resource.replace(PROFILE, (device.profile or "").replace("+", "."))
+
+
+def _matches(picks: tuple[str, ...], device: Device) -> bool:
+    """By index, UUID, model or profile. A GPU's index or UUID picks its instances."""
+    names = {device.id, device.parent, device.label, str(device.index), device.profile}
+    names |= {INSTANCES} if device.parent else set()
+    return any(pick in names or fnmatchcase(device.model.lower(), pick.lower()) for pick in picks)
+
+
+def pool_of(device: Device, pools: Iterable[Pool]) -> Pool | None:
+    return next((pool for pool in pools if pool.picks(device)), None)
 
 
 class Assignment(Record, frozen=True):
@@ -29,6 +60,8 @@ class Assignment(Record, frozen=True):
 
     resource: str
     epoch: Epoch
+    cut: Cut = Cut()
+    terms: Terms = Terms()
 
 
 class LabelAnswer(Record, frozen=True):
@@ -45,8 +78,4 @@ class Applied(Record, frozen=True):
     left_out: dict[str, str] = {}  # device to reason
     settling: bool = False  # some are left out only until their MIG layout is in place
     mig_label: LabelAnswer | None = None
-
-
-def device_of(unit: str) -> str:
-    """The device behind a unit ID. A whole device's unit has its ID; a replica adds `::<n>`."""
-    return unit.partition("::")[0]
+    config: str | None = None  # its name, if it has one

@@ -6,6 +6,9 @@ from common.model.record import Record
 class DeviceProcess(Record, frozen=True):
     pid: int
     memory_mib: int | None
+    program: str | None = None  # None if the host's /proc does not show the process
+    pod_uid: str | None = None
+    is_mps_server: bool = False
 
 
 class Readings(Record, frozen=True):

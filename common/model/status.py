@@ -3,6 +3,7 @@
 from common.model.advertised import ResourceCount
 from common.model.holds import Hold
 from common.model.record import Record
+from common.model.units import Cut
 
 NODE_SERVICES = ("plugin", "prober", "reclaimer", "mig", "reporter")
 
@@ -29,6 +30,8 @@ class NodeStatus(Record, frozen=True):
     driver_version: str | None = None
     resources: dict[str, ResourceCount] = {}
     pools: dict[str, str] = {}  # device to resource
+    cuts: dict[str, Cut] = {}  # of shared devices
+    config: str | None = None
     withheld: dict[str, str] = {}  # device to the reason why no new pod can get it
     holds: tuple[Hold, ...] = ()
     services: dict[str, ServiceState] = {}

@@ -13,6 +13,7 @@ from common.model.device import Device, Inventory
 from common.model.event import Event
 from common.model.health import Health
 from common.model.holds import Holds
+from common.model.mps import MpsState
 from common.model.orders import Order
 from common.model.partition import Partitioning
 from common.model.pools import Applied
@@ -130,6 +131,7 @@ HOLDS = Value("holds", Holds)
 ADVERTISED = Value("advertised", Advertised)
 CLAIMS = Stream("claims", Claim, cap=1000)
 LEDGER = Value("ledger", LedgerState)
+MPS = Value("mps", MpsState)
 LABELS = Value("labels", dict[str, str])
 ANNOUNCED = Value("announced", str)  # the last event that was sent to Kubernetes
 SERVICES = Table("services", ServiceReport)  # each service writes its own field

@@ -44,6 +44,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - {name: HOST_ROOT, value: /host}
             - {name: POD_LOGS_DIR, value: /host/var/log/pods}
+            - {name: CONFIG_FILE, value: /etc/microgpu/configs}
+            - {name: MPS_SHM_DIR, value: /dev/shm/microgpu-mps} # as in mps.yaml
             - {name: REDIS_URL, value: "unix:///var/lib/microgpu/redis.sock"}
             - {name: CLUSTER_REDIS_URL, value: "redis://agent@microgpu-redis:6379"}
             - {name: CLUSTER_REDIS_PASSWORD_FILE, value: /etc/microgpu/passwords/agent}
@@ -73,6 +75,7 @@ spec:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: host-dev, mountPath: /host/dev}
             - {name: password, mountPath: /etc/microgpu/passwords, readOnly: true}
+            - {name: configs, mountPath: /etc/microgpu/configs, readOnly: true}
         - name: redis
           image: microgpu
           args: [redis, serve]
@@ -101,6 +104,8 @@ spec:
           hostPath: {path: /, type: Directory}
         - name: host-dev
           hostPath: {path: /dev, type: Directory}
+        - name: configs
+          configMap: {name: microgpu-config, optional: true} # without it, every GPU is offered whole
         - name: password
           secret:
             secretName: microgpu-redis

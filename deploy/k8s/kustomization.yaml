@@ -5,6 +5,7 @@ resources:
   - namespace.yaml
   - rbac.yaml
   - agent.yaml
+  - mps.yaml
   - cluster-redis.yaml
   - network-policy.yaml
 images:

@@ -4,7 +4,7 @@ kind: Kustomization
 resources:
   - ../k8s
 patches:
-  - target: {kind: DaemonSet, name: microgpu-agent}
+  - target: {kind: DaemonSet}
     patch: |
       - op: remove
         path: /spec/template/spec/affinity

@@ -8,7 +8,14 @@ import click
 from common import VERSION
 from common.errors import UserError
 from common.text import printable
-from services.cli import mig_commands, order_commands, run_commands, sim_commands, view_commands
+from services.cli import (
+    config_commands,
+    mig_commands,
+    order_commands,
+    run_commands,
+    sim_commands,
+    view_commands,
+)
 from services.cli.output import Failure
 
 
@@ -38,7 +45,14 @@ def completion(shell: str) -> None:
     click.echo(writer(microgpu, {}, "microgpu", "_MICROGPU_COMPLETE").source())
 
 
-for module in (run_commands, view_commands, order_commands, mig_commands, sim_commands):
+for module in (
+    run_commands,
+    view_commands,
+    order_commands,
+    mig_commands,
+    config_commands,
+    sim_commands,
+):
     for command in module.COMMANDS:
         microgpu.add_command(command)
 

@@ -76,6 +76,7 @@ def device_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Ro
             **asdict(device),
             "health": None if presence.stale else health.get(device.id),
             "resource": resource,
+            "cut": status.cuts.get(device.id),
             "withheld": status.withheld.get(device.id),
             "pods": sorted({f"{a.namespace}/{a.pod}" for a in users}),
         }

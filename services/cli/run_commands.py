@@ -13,6 +13,7 @@ _SERVICES = {
     "prober": "Run only discovery and health checks.",
     "reclaimer": "Run only the keeper of the ledger.",
     "reporter": "Run only /health, /ready and /metrics.",
+    "mps": "Run the MPS daemons, which `agent` does not.",
 }
 
 

@@ -49,6 +49,7 @@ def show(settings: Settings, output: str) -> None:
             "uuid": gpu.uuid,
             "minor": gpu.minor,
             "mig": [gpu.profile_of(i).name for i in gpu.instances] if gpu.mig_mode else None,
+            "exclusive": bool(gpu.compute_mode),
             "condition": gpu.condition,
         }
         for index, gpu in enumerate(state.gpus)
@@ -121,12 +122,16 @@ def reset(settings: Settings, output: str, index: int) -> None:
 @_sim_command
 @click.argument("device")
 @click.argument("pid", type=click.IntRange(1, 2**22), required=False)
-def process(settings: Settings, output: str, device: str, pid: int | None) -> None:
+@click.option("--memory", type=click.IntRange(0, 2**24), default=1024, help="In MiB (1024).")
+@click.option("--pod-uid", help="Its pod; without one it is the host's.")
+def process(
+    settings: Settings, output: str, device: str, pid: int | None, memory: int, pod_uid: str | None
+) -> None:
     """Start a process on a GPU (0) or an instance (0:1). With no PID, end those there."""
     from common.hardware.simulator import actions
 
     with _machine(settings) as state:
-        actions.run_process(state, device, pid)
+        actions.run_process(state, device, pid, memory, pod_uid)
     say(output, f"{f'process {pid}' if pid else 'nothing'} runs on {device}")
 
 

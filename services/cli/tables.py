@@ -22,6 +22,8 @@ def status_table(rows: list[Row]) -> str:
 def _notes(row: Row) -> Iterator[str]:
     if row["stale"]:
         yield f"silent for {duration(row['silent_seconds'])}; this is its last report"
+    if row["config"]:
+        yield f"its config is {row['config']}"
     yield from row["problems"]
     yield from (f"warning: {warning}" for warning in row["warnings"])
     yield from (f"GPU {entry['label']} is withheld: {entry['reason']}" for entry in row["withheld"])
@@ -36,7 +38,7 @@ def devices_table(rows: list[Row]) -> str:
             f"MIG {row['profile']}" if row["profile"] else row["model"],
             f"{row['memory_mib']} MiB",
             "stale" if row["stale"] else row["health"].state if row["health"] else "unknown",
-            row["resource"],
+            f"{row['resource']} ({row['cut']})" if row["cut"] else row["resource"],
             ",".join(row["pods"]),
             row["id"],
             _device_note(row),

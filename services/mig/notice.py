@@ -81,7 +81,9 @@ def counts_after(holds: Sequence[Hold], applied: Applied, scene: Scene) -> dict[
     """The healthy units that will be left, for each resource that will lose some."""
     held = scene.reach_of(holds)
     going = held & applied.assignments.keys() - scene.advertised.withdrawn.keys()
-    losses = Counter(applied.assignments[device].resource for device in going)
+    losses: Counter[str] = Counter()
+    for assignment in (applied.assignments[device] for device in going):
+        losses[assignment.resource] += assignment.cut.units
     return {
         resource: max(0, count.healthy - losses[resource])
         for resource, count in scene.advertised.resources.items()

@@ -1,12 +1,12 @@
 """The worker's loop."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from common.config.mig_strategy import default_pools
-from common.config.pools_file import read_pools
 from common.config.settings import Settings
+from common.config.sources import Reader
 from common.errors import NewerFormat, UserError
 from common.model.advertised import Advertised
 from common.model.allocation import LedgerState
@@ -17,9 +17,11 @@ from common.store import keys
 from common.store.connection import cluster_server, node_server
 from common.store.job_queue import JobQueue
 from common.store.node import View
+from services.mig.compute_modes import ComputeModes
 from services.mig.desk import Desk, Scene
 from services.mig.intake import SERVER_SECONDS, Intake
 from services.mig.layouts.upkeep import Upkeep
+from services.mig.live_config import STILL_SECONDS, LiveConfig
 from services.mig.notice import SchedulerNotice
 from services.mig.orders import driver
 from services.mig.orders.cordon import CORDON, follow_instances
@@ -43,8 +45,15 @@ FIRST_LEDGER_SECONDS = 2.0
 
 def check(settings: Settings) -> None:
     """A bad config stops a first start. Later, the last good one serves."""
-    if settings.config and not state_file(settings).path.exists():
-        read_pools(settings.config)
+    try:
+        shelf = (
+            Reader(settings, settings.node_name).read(settings.config) if settings.config else None
+        )
+        if shelf and len(shelf.configs) == 1:
+            shelf.get(next(iter(shelf.configs)))
+    except UserError as error:
+        if isinstance(error, NewerFormat) or not state_file(settings).path.exists():
+            raise
 
 
 def run(service: Service) -> None:
@@ -61,23 +70,14 @@ class Worker:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._service = desk.service
-        self._pools = self._read_config()
+        self._config = LiveConfig(desk)
+        self._modes = ComputeModes(desk)
         self._upkeep = Upkeep(desk)
         self._runner = Runner(desk)
         self._notice = SchedulerNotice(desk)
         self._holds: Holds | None = None
         self._first_look: float | None = None
         self._was_released = bool(desk.state.releases)
-
-    def _read_config(self) -> tuple[Pool, ...] | None:
-        path, last_good = self._service.settings.config, self._desk.state.pools
-        try:
-            return read_pools(path) if path else None
-        except UserError as error:
-            if last_good is None or isinstance(error, NewerFormat):
-                raise
-            self._service.warning("config", f"{error}; the last good config is in use")
-            return last_good
 
     def step(self) -> float | None:
         if self._desk.is_new:
@@ -99,10 +99,10 @@ class Worker:
         self._runner.advance()
         with self._desk.changed:
             follow_instances(self._desk, scene, self._upkeep.frozen(scene).keys())
-        self._desk.update(lambda state: self._apply_config(state, scene))
+        pools = self._config.pools(scene, labels)
+        self._desk.update(lambda state: self._apply_config(state, scene, pools))
         self._publish(self._desk.state, scene)
-        self._warn_of_idle_pools(scene)
-        return None
+        return STILL_SECONDS if self._config.is_changing else None
 
     def _take_back_cordons(self) -> None:
         """Our file is lost, but Redis may still have what it held."""
@@ -122,31 +122,21 @@ class Worker:
             inventory, devices, view[keys.PARTITIONS], advertised, ledger, view[keys.ALLOCATIONS]
         )
 
-    def _apply_config(self, state: WorkerState, scene: Scene) -> WorkerState:
+    def _apply_config(self, state: WorkerState, scene: Scene, pools: Sequence[Pool]) -> WorkerState:
         confirmed = {hold.device for hold in state.holds if hold.id in scene.ledger.confirmed_holds}
-        strategy, resource = self._service.settings.mig_strategy, scene.inventory.default_resource
-        pools = self._pools or default_pools(strategy, resource, scene.devices.values())
-        free = confirmed.difference(scene.ledger.busy)
+        free, frozen = confirmed.difference(scene.ledger.busy), self._upkeep.frozen(scene)
+        if self._config.lacking:
+            frozen = dict.fromkeys(scene.devices, self._config.lacking)
         applied, moving = resolve(
-            pools,
-            scene.devices,
-            scene.inventory.epoch,
-            state.applied,
-            free,
-            self._upkeep.frozen(scene),
+            pools, scene.devices, scene.inventory.epoch, state.applied, free, frozen
         )
-        applied = replace(applied, mig_label=state.mig.label_answer)
-        state = replace(state, pools=self._pools, applied=applied).with_holds(CONFIG, moving)
+        applied = replace(applied, mig_label=state.mig.label_answer, config=state.config_name)
+        state = replace(state, applied=applied).with_holds(CONFIG, moving)
+        state = self._modes.follow(state, scene)
         if scene.ledger.epoch:
             reasons = used_under_another_name(applied, scene.allocations.values())
             state = state.with_holds(EARLIER_POD, reasons)
         return driver.hold_all_while_released(state, scene)
-
-    def _warn_of_idle_pools(self, scene: Scene) -> None:
-        devices = [device for device in scene.devices.values() if not device.partitioned]
-        idle = [pool.resource for pool in self._pools or () if not any(map(pool.picks, devices))]
-        message = f"the config picks no device of this node for {', '.join(idle)}"
-        self._service.warning("pools", message if idle and devices else None)
 
     def _publish(self, state: WorkerState, scene: Scene) -> None:
         passed = self._notice.passed(state.holds, state.applied, scene)

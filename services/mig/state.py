@@ -23,6 +23,9 @@ def owner_of(order_id: str) -> str:
 
 class WorkerState(Record, frozen=True):
     pools: tuple[Pool, ...] | None = None  # the last good config
+    config_name: str | None = None
+    config_label: str | None = None  # as last seen
+    made_exclusive: tuple[str, ...] = ()  # GPUs whose compute mode is ours to put back
     applied: Applied = Applied()
     holds: tuple[Hold, ...] = ()
     cordoned_instances: dict[str, Device] = {}  # as last seen, to know their successors by

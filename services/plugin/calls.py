@@ -9,18 +9,17 @@ from typing import Any
 import grpc
 
 from common.config.settings import Settings
+from common.hardware.backend import DriverError
+from common.hardware.detect import find_mps
 from common.kube.proto import deviceplugin_pb2 as pb
 from common.model.allocation import Claim
-from common.model.pools import device_of
-from common.placement.topology import best_connected
 from services.plugin.board import Board
 from services.plugin.handover import Handover
-from services.plugin.offer import Unit
+from services.plugin.offer import Lot, Offer
+from services.plugin.preference import prefer
+from services.plugin.refusals import portions_of, why_never, why_not_yet
 
 log = logging.getLogger(__name__)
-
-# With PreStartContainer on, no container could restart while the plugin is down.
-OPTIONS = pb.DevicePluginOptions(get_preferred_allocation_available=True, pre_start_required=False)
 
 
 class Calls:
@@ -28,23 +27,35 @@ class Calls:
         self, resource: str, board: Board, settings: Settings, on_stream: Callable[[], None]
     ) -> None:
         self.open_streams: set[threading.Event] = set()
+        # With PreStartContainer on, no container can restart while the plugin is down.
+        self.options = pb.DevicePluginOptions(
+            get_preferred_allocation_available=True,
+            pre_start_required=bool(board.offer and board.offer.needs_pre_start(resource)),
+        )
         self._resource = resource
         self._board = board
-        self._handover = Handover(settings, resource)
+        self._mps = find_mps(settings)
+        self._handover = Handover(settings, resource, self._mps)
         self._on_stream = on_stream
 
     def methods(self) -> dict[str, Callable[..., Any]]:
         return {
-            "GetDevicePluginOptions": lambda request, context: OPTIONS,
+            "GetDevicePluginOptions": lambda request, context: self.options,
             "ListAndWatch": self._list_and_watch,
             "GetPreferredAllocation": self._prefer,
             "Allocate": self._allocate,
-            "PreStartContainer": lambda request, context: pb.PreStartContainerResponse(),
+            "PreStartContainer": self._pre_start,
         }
 
-    def _units(self) -> list[Unit]:
-        offer = self._board.offer
-        return offer.units.get(self._resource, []) if offer else []
+    @property
+    def _offer(self) -> Offer:
+        assert self._board.offer, "no socket is served before the first offer"
+        return self._board.offer
+
+    def _lots(self) -> list[Lot]:
+        """Without those that must wait for a registration that has PreStartContainer on."""
+        lots = self._offer.lots.get(self._resource, {}).values()
+        return [lot for lot in lots if self.options.pre_start_required or not lot.cut.may_refuse]
 
     def _list_and_watch(self, request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
         closed, sent = threading.Event(), None
@@ -62,11 +73,11 @@ class Calls:
         self._on_stream()
         while True:
             with self._board.changed:
-                while not closed.is_set() and self._units() == sent:
+                while not closed.is_set() and self._lots() == sent:
                     self._board.changed.wait(60)
             if closed.is_set():
                 return
-            sent = self._units()
+            sent = self._lots()
             yield _device_list(sent)
 
     def _prefer(self, request: Any, context: grpc.ServicerContext) -> Any:
@@ -74,43 +85,65 @@ class Calls:
         response = pb.PreferredAllocationResponse()
         for wish in request.container_requests:
             try:
-                chosen = self._choose(wish)
+                available, required = wish.available_deviceIDs, list(wish.must_include_deviceIDs)
+                chosen = prefer(
+                    self._offer, self._resource, available, required, wish.allocation_size
+                )
             except Exception:
                 log.exception("no preference for %s; the kubelet chooses", self._resource)
                 chosen = []
             response.container_responses.add(deviceIDs=chosen)
         return response
 
-    def _choose(self, wish: Any) -> list[str]:
-        offer, offered = self._board.offer, set(wish.available_deviceIDs)
-        # In our order, since the kubelet's varies; and without units that it has yet to withdraw.
-        available = [unit.id for unit in self._units() if unit.healthy and unit.id in offered]
-        required = list(wish.must_include_deviceIDs)
-        return best_connected(
-            available, required, wish.allocation_size, offer.links if offer else {}
-        )
-
     def _allocate(self, request: Any, context: grpc.ServicerContext) -> Any:
-        offer, response = self._board.offer, pb.AllocateResponse()
-        assert offer, "no socket is served before the first offer"
-        known = offer.inputs.devices
+        offer, response = self._offer, pb.AllocateResponse()
+        known, inventory = offer.inputs.devices, offer.inputs.inventory
         for container in request.container_requests:
-            units = tuple(container.devices_ids)
+            groups = offer.device_of.group(container.devices_ids)
             try:
-                devices = [known[id] for id in dict.fromkeys(map(device_of, units))]
+                devices = [known[id] for id in groups]
             except KeyError as error:
                 message = f"{error} is not a device of this node; see `microgpu devices`"
                 log.warning("Allocate failed: %s", message)
                 context.abort(grpc.StatusCode.NOT_FOUND, message)
-            self._handover.fill(response.container_responses.add(), devices, offer.inputs.inventory)
-            self._board.claim(Claim(self._resource, units, datetime.now(UTC)))
+            answer = response.container_responses.add()
+            portions = portions_of(offer, self._resource, groups)
+            if why_never(self._resource, portions):
+                self._handover.fill_none(answer, inventory)
+            else:
+                self._handover.fill_shares(answer, portions)
+                self._handover.fill(answer, devices, inventory)
+            firsts = tuple(map(min, groups.values()))
+            self._board.claim(Claim(self._resource, firsts, datetime.now(UTC)))
         return response
 
+    def _pre_start(self, request: Any, context: grpc.ServicerContext) -> Any:
+        offer = self._offer
+        portions = portions_of(offer, self._resource, offer.device_of.group(request.devices_ids))
+        reason = why_never(self._resource, portions)
+        for portion in (portion for portion in portions if portion.lot.cut.mps):
+            reason = reason or why_not_yet(offer, portion) or self._why_no_mps(portion.lot)
+        if reason:
+            log.warning("a container may not start: %s", reason)
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"microgpu: {reason}")
+        return pb.PreStartContainerResponse()
 
-def _device_list(units: list[Unit]) -> Any:
+    def _why_no_mps(self, lot: Lot) -> str | None:
+        try:
+            self._mps.probe(lot.device.id)
+        except DriverError as error:
+            return (
+                f"the MPS daemon of GPU {lot.device.label} does not answer ({error}), so the "
+                "container would have no limits; it starts once the mps service is back"
+            )
+        return None
+
+
+def _device_list(lots: list[Lot]) -> Any:
     response = pb.ListAndWatchResponse()
-    for unit in units:
-        entry = response.devices.add(ID=unit.id, health="Healthy" if unit.healthy else "Unhealthy")
-        if unit.numa_node is not None:
-            entry.topology.nodes.add(ID=unit.numa_node)
+    for lot in lots:
+        for unit, healthy in lot.units():
+            entry = response.devices.add(ID=unit, health="Healthy" if healthy else "Unhealthy")
+            if lot.device.numa_node is not None:
+                entry.topology.nodes.add(ID=lot.device.numa_node)
     return response

@@ -11,7 +11,7 @@ from common.kube import rpc
 from common.kube.proto import deviceplugin_pb2 as pb
 from common.process.service import Service
 from services.plugin.board import Board
-from services.plugin.calls import OPTIONS, Calls
+from services.plugin.calls import Calls
 from services.plugin.handover import short_name
 
 log = logging.getLogger(__name__)
@@ -49,13 +49,17 @@ class Endpoint:
     def registered(self) -> bool:
         return bool(self._calls.open_streams)
 
+    @property
+    def has_pre_start(self) -> bool:
+        return self._calls.options.pre_start_required
+
     def nudge(self) -> None:
         self._due.set()
 
     def stop(self) -> None:
         self._stopping = True
         self.nudge()
-        self._thread.join(1)
+        self._thread.join(REGISTER_SECONDS + 1)  # its server would remove a successor's socket
 
     def _stream_changed(self) -> None:
         self._not_before = self._tried_at + self._pause
@@ -108,7 +112,7 @@ class Endpoint:
             version=rpc.API_VERSION,
             endpoint=self._socket.name,
             resource_name=self._resource,
-            options=OPTIONS,
+            options=self._calls.options,
         )
         client = rpc.Client(self._kubelet_socket, rpc.REGISTRATION)
         try:

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from common.config.settings import Settings
+from common.hardware.backend import Mps
 from common.model.device import Device, Inventory, cdi_kind
+from common.model.mps import MpsShare
+from services.plugin.refusals import Portion
 
 
 def short_name(resource: str) -> str:
@@ -14,7 +17,8 @@ def short_name(resource: str) -> str:
 
 
 class Handover:
-    def __init__(self, settings: Settings, resource: str) -> None:
+    def __init__(self, settings: Settings, resource: str, mps: Mps) -> None:
+        self._mps = mps
         self._strategies = frozenset(settings.list_strategies)
         self._by_index = settings.device_id_strategy == "index"
         self._cdi_prefix = settings.cdi_prefix
@@ -43,6 +47,29 @@ class Handover:
             add = response.devices.add
             for path, host_path in nodes.items():
                 add(container_path=path, host_path=host_path, permissions="rw")
+
+    def fill_none(self, response: Any, inventory: Inventory) -> None:
+        """Not even what the image asks for by itself."""
+        response.envs[inventory.runtime.visible_variable] = "void"
+
+    def fill_shares(self, response: Any, portions: Sequence[Portion]) -> None:
+        for (device, cut, terms, *_), units in portions:
+            for name, value in terms.environment.items():
+                response.envs[name] = value
+            if not cut.needs_one_device:
+                continue
+            share = MpsShare.of(cut, len(units))
+            response.envs["MICROGPU_MEMORY_MIB"] = str(share.memory_mib)
+            if terms.gpushare_variables:
+                # Allocate is not told of the pod, so the container's figure stands for it.
+                figures = {"POD": len(units), "CONTAINER": len(units), "DEV": cut.units}
+                for name, figure in (figures | {"IDX": device.minor or 0}).items():
+                    response.envs[f"ALIYUN_COM_GPU_MEM_{name}"] = str(figure)
+            if cut.mps:
+                environment, mounts = self._mps.client(device.id, share)
+                response.envs.update(environment)
+                for mount in mounts:
+                    response.mounts.add(host_path=mount.host_path, container_path=mount.path)
 
     def _fill_cdi(self, response: Any, devices: Sequence[Device]) -> None:
         names = [f"{cdi_kind(self._cdi_prefix, d.vendor)}={d.id}" for d in devices]

@@ -1,14 +1,24 @@
 """What the plugin takes from the other services, and keeps through a wipe of Redis."""
 
+from common.model.allocation import LedgerState
 from common.model.device import Device, Inventory
 from common.model.health import Health
 from common.model.holds import Holds
+from common.model.mps import MpsState
 from common.model.pools import Applied
 from common.model.record import Record
 from common.store import keys
 from common.store.node import View
 
-INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.APPLIED, keys.HOLDS, keys.LEDGER)
+INPUT_KEYS = (
+    keys.INVENTORY,
+    keys.DEVICES,
+    keys.HEALTH,
+    keys.APPLIED,
+    keys.HOLDS,
+    keys.LEDGER,
+    keys.MPS,
+)
 
 
 class Inputs(Record, frozen=True):
@@ -20,6 +30,8 @@ class Inputs(Record, frozen=True):
     applied: Applied
     holds: Holds
     init_units: tuple[str, ...]
+    mps_clients: dict[str, tuple[str, ...]] = {}
+    mps: MpsState | None = None
 
 
 def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
@@ -36,5 +48,14 @@ def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
         applied, holds = old.applied, old.holds
     if not (inventory and applied and holds):
         return None
-    init_units = ledger.init_units if ledger else old.init_units if old else ()
-    return Inputs(inventory, dict(devices), dict(health), applied, holds, init_units)
+    pods, mps = ledger or old or LedgerState(), view[keys.MPS] or (old.mps if old else None)
+    return Inputs(
+        inventory,
+        dict(devices),
+        dict(health),
+        applied,
+        holds,
+        pods.init_units,
+        pods.mps_clients,
+        mps,
+    )

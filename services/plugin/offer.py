@@ -1,55 +1,86 @@
 """What to advertise, from what the other services have published. Pure."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from common.model.device import Device, family
+from common.model.mps import MpsState
+from common.model.pools import Terms
+from common.model.units import Cut, UnitOwners
 from services.plugin.inputs import Inputs
 
 SIBLING_SCORE = 1  # instances are packed onto one GPU, which keeps the other GPUs idle
 
 
-class Unit(NamedTuple):
-    id: str
-    healthy: bool
-    numa_node: int | None
+class Lot(NamedTuple):
+    """All the units of one device."""
+
+    device: Device
+    cut: Cut
+    terms: Terms
+    serves: bool
+    pinned: frozenset[str]  # units that are listed as healthy all the same
+
+    @property
+    def healthy_count(self) -> int:
+        return self.cut.units if self.serves else len(self.pinned)
+
+    def units(self) -> Iterator[tuple[str, bool]]:
+        return ((id, self.serves or id in self.pinned) for id in self.cut.unit_ids(self.device.id))
 
 
 @dataclass(frozen=True)
 class Offer:
     inputs: Inputs
-    units: dict[str, list[Unit]] = field(default_factory=lambda: defaultdict(list))
+    device_of: UnitOwners
+    lots: dict[str, dict[str, Lot]] = field(default_factory=dict)  # by resource, then by device
     withdrawn: dict[str, str] = field(default_factory=dict)
     effective_holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
     links: dict[str, dict[str, int]] = field(default_factory=dict)
 
+    def needs_pre_start(self, resource: str) -> bool:
+        return any(lot.cut.may_refuse for lot in self.lots.get(resource, {}).values())
+
 
 def build_offer(inputs: Inputs, boot: str) -> Offer:
-    offer = Offer(inputs, links=dict(inputs.inventory.links))
+    offer = Offer(inputs, UnitOwners(inputs.devices), links=dict(inputs.inventory.links))
+    init_units = offer.device_of.group(inputs.init_units)
     held: defaultdict[str, list[str]] = defaultdict(list)
     for hold in inputs.holds.holds:
         reached = family(hold.device, inputs.devices)
         for device_id in reached:
             held[device_id].append(hold.reason)
-        if reached.isdisjoint(inputs.init_units):
+        if reached.isdisjoint(init_units):
             offer.effective_holds[hold.id] = tuple(sorted(reached))
 
     for device in sorted(inputs.devices.values(), key=lambda device: device.position):
-        assignment = inputs.applied.assignments.get(device.id)
+        id, assignment = device.id, inputs.applied.assignments.get(device.id)
         if assignment is None:
             continue
-        unfit = _why_unfit(device, inputs, boot)
-        if reasons := [*filter(None, [unfit]), *held[device.id]]:
-            offer.withdrawn[device.id] = "; ".join(reasons)
+        cut, unfit = assignment.cut, _why_unfit(device, inputs, boot)
+        reasons = [*filter(None, [unfit]), *held[id]]
+        if cut.mps and not reasons:
+            reasons += filter(None, [_why_no_daemon(id, inputs.mps, boot)])
+        if reasons:
+            offer.withdrawn[id] = "; ".join(reasons)
         # A kubelet that restarts kills a pod whose init container's unit is withdrawn. So a hold
         # leaves that unit listed, which gives it to no one else while the pod lives.
-        healthy = not unfit and (not held[device.id] or device.id in inputs.init_units)
-        offer.units[assignment.resource].append(Unit(device.id, healthy, device.numa_node))
+        kept = init_units.get(id, ()) if reasons and not unfit else ()
+        pinned = frozenset(unit for unit in kept if cut.has(id, unit))
+        lot = Lot(device, cut, assignment.terms, not reasons, pinned)
+        offer.lots.setdefault(assignment.resource, {})[id] = lot
         if device.parent:
-            siblings = family(device.parent, inputs.devices) - {device.parent, device.id}
-            offer.links[device.id] = dict.fromkeys(siblings, SIBLING_SCORE)
+            siblings = family(device.parent, inputs.devices) - {device.parent, id}
+            offer.links[id] = dict.fromkeys(siblings, SIBLING_SCORE)
     return offer
+
+
+def _why_no_daemon(device: str, mps: MpsState | None, boot: str) -> str | None:
+    if mps is None or mps.boot != boot:
+        return "it is shared by MPS, and the mps service has not run since the node booted"
+    return None if device in mps.serving else mps.troubles.get(device, "its MPS daemon is starting")
 
 
 def _why_unfit(device: Device, inputs: Inputs, boot: str) -> str | None:

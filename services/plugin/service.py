@@ -88,11 +88,11 @@ class Plugin:
         endpoints = self.sockets.endpoints
         resources = {
             resource: ResourceCount(
-                units=len(units),
-                healthy=sum(unit.healthy for unit in units),
+                units=sum(lot.cut.units for lot in lots.values()),
+                healthy=sum(lot.healthy_count for lot in lots.values()),
                 registered=resource in endpoints and endpoints[resource].registered,
             )
-            for resource, units in offer.units.items()
+            for resource, lots in offer.lots.items()
         }
         seen = tuple(hold.id for hold in offer.inputs.holds.holds)
         return Advertised(resources, offer.withdrawn, seen, offer.effective_holds)

@@ -34,8 +34,11 @@ class Sockets:
         """Serve each resource of the offer. One that has gone stays, with an empty list."""
         with self._guard:
             offer = self._board.offer
-            for resource in offer.units if offer and self._owned else ():
-                if resource not in self.endpoints:
+            for resource in offer.lots if offer and self._owned else ():
+                old = self.endpoints.get(resource)
+                if old is None or (offer and offer.needs_pre_start(resource) != old.has_pre_start):
+                    if old:  # the kubelet asks for the options only when we register
+                        old.stop()
                     endpoint = Endpoint(resource, self._board, self._service)
                     self.endpoints = {**self.endpoints, resource: endpoint}
 

@@ -1,8 +1,6 @@
 """Decide when the kubelet can no longer hand out a held device. Pure."""
 
-from collections.abc import Mapping
-
-from common.model.pools import device_of
+from collections.abc import Mapping, Set
 
 # The kubelet may have picked a unit just before it heard of the hold; its Allocate follows at once.
 QUIET_SECONDS = 0.25
@@ -12,13 +10,15 @@ BLIND_SECONDS = 2.0  # for a kubelet too old to say what it takes for allocatabl
 def shown_since(
     before: Mapping[str, float],
     sent: Mapping[str, tuple[str, ...]],
-    allocatable: set[str] | None,
+    offered: Set[str] | None,
     now: float,
 ) -> dict[str, float]:
-    """For each hold that the plugin has sent and the kubelet shows, since when."""
-    if allocatable is None:
+    """For each hold that the plugin has sent and the kubelet shows, since when.
+
+    `offered` has the devices of which the kubelet takes any unit for healthy.
+    """
+    if offered is None:
         return {hold: before.get(hold, now + BLIND_SECONDS) for hold in sent}
-    offered = set(map(device_of, allocatable))
     return {h: before.get(h, now) for h, devices in sent.items() if offered.isdisjoint(devices)}
 
 

@@ -1,14 +1,13 @@
 """The next ledger, from the last one and a sight of the kubelet. Pure."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
 from common.model.allocation import Allocation, AllocationState, Claim
 from common.model.pods import Grant, PodName
-from common.model.pools import device_of
+from common.model.units import UnitOwners
 from services.reclaimer.evidence import Evidence, Memory, Sight, remember
 
 CLAIM_SECONDS = 5.0  # by then the checkpoint has the claim, unless its admission failed
@@ -24,7 +23,7 @@ class Scope:
     serving: frozenset[str] | None = None  # None until the prober has spoken
 
     def covers(self, grant: Grant) -> bool:
-        devices = map(device_of, grant.units)
+        devices = map(UnitOwners(self.devices), grant.units)
         return grant.resource in self.resources or not self.devices.isdisjoint(devices)
 
 
@@ -35,9 +34,9 @@ class Ledger:
     doubtful_units: frozenset[str] = frozenset()  # in the checkpoint, for a pod that may live
     memory: Memory = field(default_factory=Memory)
 
-    def busy_devices(self) -> set[str]:
+    def busy_devices(self, known: Iterable[str] = ()) -> set[str]:
         units = self.doubtful_units.union(*(claim.units for claim, _ in self.claims))
-        return {*map(device_of, units), *(a.device for a in self.allocations.values())}
+        return {*map(UnitOwners(known), units), *(a.device for a in self.allocations.values())}
 
 
 class Holding(NamedTuple):
@@ -60,11 +59,9 @@ def reconcile(ledger: Ledger, sight: Sight, scope: Scope, time: datetime) -> Led
     claimed_at = {unit: claim.at for claim, _ in claims for unit in claim.units}
 
     allocations = {}
+    owners = UnitOwners(scope.devices.union(old.device for old in ledger.allocations.values()))
     for holding in (*_not_shown_but_not_over(ledger, evidence, shown_units), *shown):
-        by_device = defaultdict(list)
-        for unit in sorted(holding.grant.units):
-            by_device[device_of(unit)].append(unit)
-        for device, units in by_device.items():
+        for device, units in owners.group(sorted(holding.grant.units)).items():
             since = claimed_at.get(units[0]) or _start_of(holding, sight) or time
             allocation = _allocation(holding, device, units, since, ledger, sight, scope)
             allocations[allocation.key] = allocation

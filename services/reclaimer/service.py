@@ -14,16 +14,18 @@ from common.model.advertised import Advertised
 from common.model.allocation import Allocation, Claim, LedgerState
 from common.model.device import Device, Epoch
 from common.model.pods import PodName
+from common.model.pools import Applied
 from common.model.record import utc_now
+from common.model.units import UnitOwners
 from common.process.service import Service
 from common.store import keys
 from common.store.node import View
 from services.reclaimer.confirm import confirmed, shown_since
 from services.reclaimer.evidence import KubeletRun, Memory, Sight
+from services.reclaimer.inspection import Inspection
 from services.reclaimer.reconcile import Ledger, Scope, reconcile
-from services.reclaimer.stranded import Rescue, find_stranded
 
-INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED)
+INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED, keys.APPLIED)
 POLL_SECONDS = 1.0  # the kubelet announces no release
 EAGER_SECONDS = 0.05  # the kubelet allows all its clients together 100 calls a second
 
@@ -50,12 +52,12 @@ class Reclaimer:
         self._looked_at = 0.0
         self._pods: PodWatch | None = None
         self._labels: LabelWatch | None = None
-        self._rescue: Rescue | None = None
-        self._once_seen: set[str] = set()
-        if api := find_api_server(service.settings):
+        self._applied = Applied()
+        api = find_api_server(service.settings)
+        self._inspection = Inspection(service, api)
+        if api:
             self._pods = PodWatch(api, service.settings.node_name, service.wake)
             self._labels = LabelWatch(api, service.settings.node_name, service.wake)
-            self._rescue = Rescue(service, api)
             self._pods.start()
             self._labels.start()
 
@@ -64,7 +66,7 @@ class Reclaimer:
         store = self._service.store
         ledger = self._ledger or self._stored_ledger()
         # The order matters: each source is read after those whose news it must already hold.
-        view = store.read(*INPUT_KEYS)
+        view = store.read(*INPUT_KEYS, keys.READINGS)
         claims, self._cursor = store.entries(keys.CLAIMS, self._cursor)
         advertised = view[keys.ADVERTISED] or Advertised()
         self._follow_scope(view, advertised)
@@ -78,9 +80,10 @@ class Reclaimer:
             epoch=self._epoch,
             searched=() if sight.checkpoint is None else tuple(sorted(self._devices)),
             listed_by=run.id if run.has_listed.issuperset(_pods_of(allocations)) else "",
-            busy=tuple(sorted(self._ledger.busy_devices())),
+            busy=tuple(sorted(self._ledger.busy_devices(self._devices))),
             init_units=tuple(sorted({u for a in allocations.values() if a.init for u in a.units})),
             confirmed_holds=confirmed(self._shown_holds, sight.now),
+            mps_clients=_mps_clients(allocations, self._applied),
         )
         labels = self._labels.labels if self._labels else None
         store.publish(
@@ -89,15 +92,9 @@ class Reclaimer:
             keys.LABELS.holding(labels),
         )
         self._service.warning("api", self._api_trouble())
-        # Only a device that we once saw can have vanished: another plugin's unit IDs name none.
-        self._once_seen |= {a.device for a in ledger.allocations.values() if a.state == "active"}
-        self._once_seen &= {allocation.device for allocation in allocations.values()}
-        inventory = view[keys.INVENTORY]
-        if self._rescue and inventory and inventory.driver_version and inventory.recut:
-            vanished, resources = self._once_seen - self._scope.devices, self._scope.resources
-            stranded = find_stranded(sight.api_pods, allocations, vanished, resources)
-            can_serve = any(n.healthy and n.registered for n in advertised.resources.values())
-            self._rescue.follow(set(stranded), can_serve)
+        self._inspection.follow(
+            view, sight.api_pods, ledger.allocations, allocations, self._scope.resources
+        )
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
@@ -125,7 +122,7 @@ class Reclaimer:
 
     def _follow_scope(self, view: View, advertised: Advertised) -> None:
         resources = self._scope.resources.union(advertised.resources)
-        serving = self._scope.serving
+        serving, self._applied = self._scope.serving, view[keys.APPLIED] or self._applied
         if inventory := view[keys.INVENTORY]:  # if not, Redis was wiped; what we knew still holds
             self._epoch, self._devices = inventory.epoch, view[keys.DEVICES]
             serving = frozenset(id for id, health in view[keys.HEALTH].items() if health.serves)
@@ -145,10 +142,13 @@ class Reclaimer:
             if isinstance(error.__cause__, FileNotFoundError) and not ledger.busy_devices():
                 checkpoint, unreadable = {}, None  # no plugin has ever registered
         try:
-            allocatable = self._kubelet.allocatable_units() if advertised.holds else set()
+            # With small units that answer has megabytes, so it is asked for only until it agrees.
+            awaited = advertised.holds.keys() - confirmed(shown_before, now)
+            units = self._kubelet.allocatable_units() if awaited else set()
+            offered = None if units is None else set(map(UnitOwners(self._devices), units))
             listing = self._kubelet.list()
             if checkpoint is not None:
-                self._shown_holds = shown_since(shown_before, advertised.holds, allocatable, now)
+                self._shown_holds = shown_since(shown_before, advertised.holds, offered, now)
             service.warning("kubelet", unreadable)
         except KubeletUnavailable as error:
             service.warning("kubelet", f"{error}; nothing is released meanwhile")
@@ -191,6 +191,17 @@ class Reclaimer:
 
 def _pods_of(allocations: Mapping[str, Allocation]) -> frozenset[PodName]:
     return frozenset(PodName(entry.namespace, entry.pod) for entry in allocations.values())
+
+
+def _mps_clients(
+    allocations: Mapping[str, Allocation], applied: Applied
+) -> dict[str, tuple[str, ...]]:
+    clients: dict[str, tuple[str, ...]] = {}
+    for entry in sorted(allocations.values(), key=lambda entry: (entry.since, entry.key)):
+        assignment = applied.assignments.get(entry.device)
+        if assignment and assignment.cut.mps and not entry.init:
+            clients[entry.device] = (*clients.get(entry.device, ()), entry.units[0])
+    return clients
 
 
 def _is_another_pod(a: Allocation, b: Allocation) -> bool:

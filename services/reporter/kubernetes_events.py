@@ -18,7 +18,7 @@ from services.reporter.event_budget import EventBudget
 log = logging.getLogger(__name__)
 
 ROUTINE = {"Allocated", "Released", "DeviceFound", "DeviceGone", "OrderSucceeded"}
-REACH_PODS = {"DeviceUnhealthy", "DeviceHealthy", "DeviceError", "Cordoned"}
+REACH_PODS = {"DeviceUnhealthy", "DeviceHealthy", "DeviceError", "Cordoned", "MpsDaemonEnded"}
 
 
 class KubernetesEvents:

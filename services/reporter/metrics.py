@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from common.model.pools import Applied
+from common.model.shares import pod_shares
 from common.model.status import NodeStatus
 from common.store import keys
 from common.store.node import View
@@ -39,6 +41,7 @@ class NodeMetrics(Collector):
             yield from self._services()
             yield from self._units(self.view)
             yield from self._devices(self.view)
+            yield from self._shares(self.view)
 
     def _services(self) -> Iterator[Metric]:
         up = _gauge("service_up", "1 if the service is reporting.", "service")
@@ -60,6 +63,20 @@ class NodeMetrics(Collector):
         for entry in view[keys.ALLOCATIONS].values():
             allocated.add_metric([getattr(entry, label) for label in labels], len(entry.units))
         yield from (units, allocated)
+
+    def _shares(self, view: View) -> Iterator[Metric]:
+        labels = ("namespace", "pod", "device")
+        allowed = _gauge("pod_memory_share_bytes", "A pod's share of a shared device.", *labels)
+        used = _gauge("pod_memory_used_bytes", "What its processes use there.", *labels)
+        over = _gauge("pod_over_share", "1 if that is more than its share.", *labels)
+        allocations, applied = view[keys.ALLOCATIONS].values(), view[keys.APPLIED] or Applied()
+        for share in pod_shares(allocations, applied, view[keys.READINGS]):
+            names = [*share.pod, share.device]
+            allowed.add_metric(names, share.allowed_mib * MIB)
+            if share.used_mib is not None:
+                used.add_metric(names, share.used_mib * MIB)
+                over.add_metric(names, share.is_exceeded)
+        yield from (allowed, used, over)
 
     def _devices(self, view: View) -> Iterator[Metric]:
         devices, health, readings = view[keys.DEVICES], view[keys.HEALTH], view[keys.READINGS]

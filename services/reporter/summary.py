@@ -42,6 +42,11 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
     warnings += [
         f"no unit of {name} is left" for name, n in advertised.resources.items() if not n.healthy
     ]
+    cuts = {id: a.cut for id, a in applied.assignments.items() if a.cut.mode != "exclusive"}
+    uses_mps = any(cut.mps for cut in cuts.values())
+    if uses_mps and "mps" not in live:
+        warnings.append("the mps service is not reporting; see the DaemonSet microgpu-mps")
+    services = (*NODE_SERVICES, "mps") if uses_mps or "mps" in live else NODE_SERVICES
     withheld = applied.left_out | advertised.withdrawn
     for id, device in devices.items():
         if not (id in applied.assignments or id in withheld or device.partitioned):
@@ -54,9 +59,11 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
         driver_version=inventory.driver_version if inventory else None,
         resources=advertised.resources,
         pools={id: assignment.resource for id, assignment in applied.assignments.items()},
+        cuts=cuts,
+        config=applied.config,
         withheld=dict(sorted(withheld.items())),
         holds=holds.holds if holds else (),
-        services={name: _service_state(name, reports, live) for name in NODE_SERVICES},
+        services={name: _service_state(name, reports, live) for name in services},
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.agent import Keys, connect
-from tests.support.cluster import container
+from tests.support.cluster import asking, container
 from tests.support.waiting import wait_for, wait_until_equal
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -186,6 +186,24 @@ def test_orders_work_on_the_node_while_the_cluster_redis_is_down(cluster, instal
     installed.kubectl("scale", "deployment/microgpu-redis", "--replicas=1")
     installed.kubectl("rollout", "status", "deployment/microgpu-redis", "--timeout=120s")
     wait_for("the mirror", lambda: "GPU 6 is withheld" in installed.microgpu("status"))
+
+
+def test_the_example_config_gives_mps_whose_daemon_outlasts_the_agent(cluster, installed):
+    def daemon():
+        (pid_file,) = cluster.dir.glob("lib/microgpu/mps/*/pipe/*.pid")
+        return pid_file.read_text()
+
+    cluster.kubectl("apply", "-f", DEPLOY / "examples/config.yaml")
+    cluster.kubectl("label", "node", "node1", "nvidia.com/device-plugin.config=shared")
+    # The kubelet would take up to a minute to refresh the mounted ConfigMap.
+    installed.kubectl("annotate", "pod", installed.agent_pod()["metadata"]["name"], "refresh=now")
+    cluster.start_pod("client", asking("nvidia.com/gpu-mem", 4))
+    assert cluster.inside("client", "stat -c %a /dev/shm") == "1777"
+    pid = daemon()
+    installed.kubectl("rollout", "restart", "daemonset/microgpu-agent", "daemonset/microgpu-mps")
+    installed.wait_until_sound()
+    cluster.start_pod("second", asking("nvidia.com/gpu-mem", 4))
+    assert daemon() == pid
 
 
 def test_the_image_is_lean_and_its_health_check_works(cluster, installed):

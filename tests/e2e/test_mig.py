@@ -6,15 +6,11 @@ from contextlib import contextmanager
 import pytest
 
 from common.hardware.simulator.machine import Machine
-from tests.support.cluster import container, pod_spec
+from tests.support.cluster import asking, container, pod_spec
 from tests.support.cordon_churn import churning
 from tests.support.waiting import wait_for, wait_until_equal
 
 LABEL = "nvidia.com/mig.config"
-
-
-def asking(resource, **fields):
-    return container(**fields) | {"resources": {"limits": {f"nvidia.com/{resource}": 1}}}
 
 
 @contextmanager
@@ -44,20 +40,20 @@ def watching_for_destroyed_devices(cluster, machine):
 def test_the_rest_of_a_gpu_is_recut_beside_a_running_pod(cluster, agent):
     agent.launch(MIG_STRATEGY="mixed").wait_until_ready()
     agent.cli("mig", "apply", "3g.20gb", "2g.10gb=2", "--gpu", 0)
-    cluster.start_pod("big", asking("mig-3g.20gb"))
-    init = asking("mig-2g.10gb", name="i", script=":")
+    cluster.start_pod("big", asking("nvidia.com/mig-3g.20gb"))
+    init = asking("nvidia.com/mig-2g.10gb", name="i", script=":")
     cluster.start_pod("init-only", container(gpus=0), initContainers=[init])
-    cluster.create("Pod", "small", pod_spec(asking("mig-1g.5gb")))
+    cluster.create("Pod", "small", pod_spec(asking("nvidia.com/mig-1g.5gb")))
     wait_until_equal(lambda: len(agent.ledger()), 2)
     big = cluster.get("pod", "big")["status"]["containerStatuses"]
     words = ("mig", "apply", "3g.20gb", "1g.5gb=4", "--gpu", 0)
     assert "default/init-only" in agent.cli(*words, status=1)
 
     job = agent.cli(*words, "--when-idle", "--no-wait").strip()
-    cluster.start_pod("elsewhere-1", asking("gpu"))
+    cluster.start_pod("elsewhere-1", asking("nvidia.com/gpu"))
     assert cluster.get("pod", "small")["status"]["phase"] == "Pending"
     cluster.kubectl("delete", "pod", "init-only", "--wait=false")
-    cluster.start_pod("elsewhere-2", asking("gpu"))
+    cluster.start_pod("elsewhere-2", asking("nvidia.com/gpu"))
     agent.cli("jobs", "wait", job)
     cluster.wait_for_phase("small", "Running")
     assert cluster.get("pod", "big")["status"]["containerStatuses"] == big
@@ -127,9 +123,7 @@ def test_a_reboot_in_which_the_kubelet_starts_first(cluster, agent):
 
     agent.launch(SIMULATE="1xh200", CLEAN_UP_PODS="true").wait_until_ready()
     agent.cli("mig", "apply", "2g.35gb=3")
-    template = {"metadata": {"labels": {"app": "kept"}}, "spec": pod_spec()}
-    spec = {"selector": {"matchLabels": {"app": "kept"}}, "template": template}
-    cluster.create("Deployment", "kept", spec, api="apps/v1")
+    cluster.deploy("kept")
     cluster.start_pod("bare")
     wait_until_equal(pods, [("bare", "Running"), ("kept", "Running")])
 

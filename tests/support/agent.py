@@ -17,6 +17,7 @@ from redis.retry import Retry
 
 from common.config.settings import OPTIONS
 from common.hardware.simulator.machine import Machine
+from tests.support.configs import config_of
 from tests.support.waiting import wait_for
 
 MICROGPU = str(Path(sys.executable).with_name("microgpu"))
@@ -115,6 +116,12 @@ class Agent(Keys):
     def command(self, *words):
         return [MICROGPU, *words]
 
+    def configure(self, *pools, **more):
+        """Write the config, which a running agent follows."""
+        self.env["CONFIG_FILE"] = str(self.folder / "config.yaml")
+        (self.folder / "config.yaml").write_text(config_of(*pools, **more))
+        return self
+
     def launch(self, **variables):
         self.env |= {name: str(value) for name, value in variables.items()}
         self.process = self.spawn("agent")
@@ -127,7 +134,7 @@ class Agent(Keys):
     def wait_until_ready(self):
         def ready():
             status = self.status()
-            pids = {service["pid"] for service in status.get("services", {}).values()}
+            pids = {status["services"][name]["pid"] for name in SERVICES if status.get("ready")}
             return status.get("ready") and pids <= set(map(self.own_pid, self.children()))
 
         wait_for("the agent to be ready", ready)

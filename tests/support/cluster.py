@@ -3,7 +3,10 @@
 import json
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
+
+from kubernetes.utils.quantity import parse_quantity
 
 from common.kube.pod_resources import KubeletUnavailable, PodResources
 from tests.support.agent import MICROGPU, RESOURCE, Agent
@@ -21,6 +24,10 @@ def container(name="main", gpus=1, script=FOREVER, **fields):
         "resources": {"limits": {RESOURCE: gpus} if gpus else {}},
         **fields,
     }
+
+
+def asking(resource, count=1, **fields):
+    return container(**fields) | {"resources": {"limits": {resource: count}}}
 
 
 def pod_spec(*containers, **fields):
@@ -87,6 +94,18 @@ class Cluster:
         self.create("Pod", name, pod_spec(*containers, **fields), labels=labels)
         return self.wait_for_phase(name, "Running")
 
+    def deploy(self, name, *containers, replicas=1):
+        template = {"metadata": {"labels": {"app": name}}, "spec": pod_spec(*containers)}
+        spec = {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": name}},
+            "template": template,
+        }
+        self.create("Deployment", name, spec, api="apps/v1")
+
+    def phases(self):
+        return Counter(pod["status"]["phase"] for pod in self.get("pods")["items"])
+
     def wait_for_phase(self, name, phase):
         wait_until_equal(lambda: self.get("pod", name)["status"]["phase"], phase, 90)
         return self.get("pod", name)
@@ -102,8 +121,9 @@ class Cluster:
             for pod in self.get("pods")["items"]
         }
 
-    def allocatable(self):
-        return int(self.get("node", "node1")["status"]["allocatable"].get(RESOURCE, 0))
+    def allocatable(self, resource=RESOURCE):
+        quantities = self.get("node", "node1")["status"]["allocatable"]
+        return int(parse_quantity(quantities.get(resource, 0)))
 
     def listed(self):
         """The kubelet's List as (pod, container, unit), or None if it does not answer."""

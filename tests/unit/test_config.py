@@ -1,13 +1,17 @@
 import json
+from importlib.resources import files
 
+import jsonschema
 import pytest
 
-from common.config.pools_file import read_pools
-from common.config.settings import resolve_settings
+from common.config.pools_file import POOL_KEYS
+from common.config.settings import Settings, resolve_settings
+from common.config.sources import Reader
 from common.errors import NewerFormat, UserError
 from common.hardware.simulator.models import parse_simulation
-from common.model.pools import Applied, Pool
+from common.model.pools import Applied, Pool, Terms
 from services.mig.resolve import resolve
+from tests.support.configs import config_of, run_config
 from tests.support.records import EPOCH, by_id, gpu, instance
 
 CLEAN = """\
@@ -30,7 +34,7 @@ AS_JSON = {
 def read(tmp_path, content):
     path = tmp_path / "config.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_pools(path)
+    return Reader(Settings(), "node1").read(path).get("default").pools
 
 
 @pytest.mark.parametrize(
@@ -59,6 +63,11 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
         (CLEAN + "version: 1\n", "line 6: version is given twice"),
         (CLEAN.replace("]", ""), "line 5: .*mend the YAML"),
         ("version: 1\npools: []", "line 2: give a list of at least one"),
+        (CLEAN + "    replica: 2\n", "line 6: unknown key 'replica'; use replicas"),
+        (CLEAN + "    mps: true\n", "line 6: mps needs replicas or memoryUnit"),
+        (CLEAN + "    memoryUnit: 0.5MiB\n", "line 6: give a whole number of MiB"),
+        (CLEAN + '    env: {A: "\\ud800"}\n', "line 6: .*stands for no character"),
+        ('{"version": 1\n "pools": []}', "line 2: "),
         ("version: &a [*a]", "values with its aliases"),
         ("", "holds 0 YAML documents"),
         ("[" * 100000, "is not YAML"),
@@ -109,3 +118,81 @@ def test_a_device_changes_its_resource_only_when_free():
     applied, moving = resolve([Pool("a/new", ("*a100*",))], DEVICES, EPOCH, before, {"GPU-0"}, {})
     assert resources(applied) == {"GPU-0": "a/new", "MIG-1-0": "a/old"}
     assert list(moving) == ["MIG-1-0"]
+
+
+def test_a_new_cut_waits_for_the_device_but_new_terms_do_not():
+    before, _ = resolve([Pool("a/b", replicas=2)], DEVICES, EPOCH, Applied(), set(), {})
+    applied, moving = resolve([Pool("a/b", replicas=3)], DEVICES, EPOCH, before, {"GPU-0"}, {})
+    assert [entry.cut.units for entry in applied.assignments.values()] == [3, 2]
+    assert moving == {"MIG-1-0": "the config moves it to a/b (3 replicas) once it is free"}
+    packing = Pool("a/b", replicas=2, terms=Terms(packs=True))
+    applied, moving = resolve([packing], DEVICES, EPOCH, before, set(), {})
+    assert (applied.assignments["GPU-0"].terms.packs, moving) == (True, {})
+
+
+def test_a_device_that_would_overflow_the_list_is_left_out_and_not_those_on_offer():
+    pools, devices = [Pool("a/b", unit_mib=1)], by_id(*map(gpu, range(4)))
+    before, _ = resolve(pools, by_id(gpu(1), gpu(2), gpu(3)), EPOCH, Applied(), set(), {})
+    applied, _ = resolve(pools, devices, EPOCH, before, set(), {})
+    assert applied.assignments == before.assignments
+    assert "over the kubelet's limit" in applied.left_out["GPU-0"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "valid"),
+    [
+        ({"replicas": 4, "placement": "pack", "mps": True, "onePerContainer": True}, True),
+        ({"memoryUnit": "1.5GiB", "overcommit": 1.5, "overShare": "evict"}, True),
+        ({"memoryUnit": 100, "gpushareVariables": True, "env": {"A": 1, "B": ""}}, True),
+        ({"devices": [0, "1:0"], "except": "mig"}, True),
+        ({"replicas": 2, "memoryUnit": 100}, False),
+        ({"replicas": 0}, False),
+        ({"placement": "pack"}, False),
+        ({"replicas": 2, "overcommit": 2}, False),
+        ({"memoryUnit": "1TB"}, False),
+        ({"env": {"A B": "c"}}, False),
+        ({"replica": 2}, False),
+    ],
+)
+def test_the_schema_and_the_reader_agree(pool, valid, tmp_path):
+    schema = json.loads(files("common.config").joinpath("schema.json").read_text())
+    assert schema["$defs"]["pool"]["properties"].keys() == {"resource", *POOL_KEYS}
+    text = config_of({"resource": "a.com/b", **pool})
+    assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) == valid
+    if valid:
+        pools = read(tmp_path, text)
+        assert read(tmp_path, run_config(tmp_path, "convert", text).stdout) == pools
+    else:
+        with pytest.raises(UserError, match="line 1"):
+            read(tmp_path, text)
+
+
+def test_a_folder_is_read_as_a_mounted_config_map(tmp_path):
+    reader = Reader(Settings(), "node1")
+    assert reader.read(tmp_path) is None
+    (tmp_path / "..data").mkdir()
+    (tmp_path / "only").write_text(CLEAN)
+    assert reader.read(tmp_path).name_for(None, None) == "only"
+    (tmp_path / "broken").write_text("pools: [")
+    shelf = reader.read(tmp_path)
+    assert shelf.get(shelf.name_for("only", "broken")).pools == POOLS
+    for label, message in {
+        "broken": "broken, line 1",
+        "onyl": "choose only with",
+        None: "'default'",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            shelf.get(shelf.name_for(label, None))
+
+
+def test_a_file_without_named_configs_ignores_the_label(tmp_path):
+    read(tmp_path, CLEAN)
+    assert (
+        Reader(Settings(), "node1").read(tmp_path / "config.yaml").name_for("any", "x") == "default"
+    )
+
+
+def test_aliases_cannot_multiply_a_config_maps_text(tmp_path):
+    copies = "".join(f"  copy{number}: *text\n" for number in range(50))
+    with pytest.raises(UserError, match="256 KiB in all"):
+        read(tmp_path, f"kind: ConfigMap\ndata:\n  first: &text {'x' * 10000}\n{copies}")

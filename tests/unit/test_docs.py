@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from common.config.pools_file import read_pools
+from common.config.pools_file import POOL_KEYS
 from common.config.settings import OPTIONS, flag_of
 from common.hardware.nvidia.xids import FATAL_XIDS
 from common.model.allocation import Allocation
@@ -16,6 +16,7 @@ from common.model.health import Health
 from common.model.orders import Order
 from common.model.status import NodeStatus
 from services.cli.main import microgpu
+from tests.support.configs import check
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,9 +47,10 @@ def test_the_fatal_xids_are_listed():
     assert [int(xid) for xid in re.findall(r"\d+", listed)] == sorted(FATAL_XIDS)
 
 
-def test_the_example_config_loads(tmp_path):
-    (tmp_path / "c").write_text(re.search(r"```yaml\n(.*?)```", page("settings"), re.DOTALL)[1])
-    assert len(read_pools(tmp_path / "c")) == 2
+def test_the_example_configs_work_and_every_key_is_listed(tmp_path):
+    for example in re.findall(r"```yaml\n(version.*?)```", page("config"), re.DOTALL):
+        assert check(tmp_path, example, "8xa100-40gb")["resources"]
+    assert [key for key in POOL_KEYS if f"`{key}`" not in page("config")] == []
 
 
 def test_links_lead_somewhere():

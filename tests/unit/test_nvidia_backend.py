@@ -70,7 +70,7 @@ def test_instances_come_with_profile_placement_nodes_and_processes(tmp_path):
         "/dev/nvidia-caps/nvidia-cap147",
         "/dev/nvidia-caps/nvidia-cap148",
     ]
-    assert card.readings[first.id].processes == (DeviceProcess(77, 1500),)
+    assert card.readings[first.id].processes == (DeviceProcess(77, 1500, "python"),)
     assert card.readings[second.id].processes == ()
     assert card.readings[gpu.id].utilization_percent is None
 

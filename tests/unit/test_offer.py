@@ -36,9 +36,11 @@ HELD = replace(INPUTS, holds=Holds(EPOCH.boot, 2.0, (HOLD,)))
 
 
 def healthy(inputs, boot=EPOCH.boot):
-    units = build_offer(inputs, boot).units["r"]
-    assert [unit.id for unit in units] == UNITS, "withdrawn units stay in the list"
-    return [unit.id for unit in units if unit.healthy]
+    units = dict(
+        unit for lot in build_offer(inputs, boot).lots["r"].values() for unit in lot.units()
+    )
+    assert list(units) == UNITS, "withdrawn units stay in the list"
+    return [unit for unit, serves in units.items() if serves]
 
 
 def test_a_hold_reaches_a_gpus_instances_and_nothing_else():
@@ -84,7 +86,7 @@ def test_a_redis_that_lost_its_last_writes_lifts_no_hold():
 
 def handed(ids=("GPU-0", "MIG-1-0", "MIG-1-1"), **settings):
     response = pb.ContainerAllocateResponse()
-    Handover(Settings(**settings), "r").fill(response, [DEVICES[id] for id in ids], INVENTORY)
+    Handover(Settings(**settings), "r", None).fill(response, [DEVICES[id] for id in ids], INVENTORY)
     return response
 
 

@@ -79,7 +79,7 @@ def test_a_claim_is_in_use_until_the_kubelet_has_had_time_to_show_it():
 
 def test_a_hold_is_confirmed_once_the_kubelet_has_shown_it_for_a_while():
     sent = {"hold": ("GPU-0",)}
-    assert shown_since({}, sent, {"GPU-0::3"}, 1) == {}
+    assert shown_since({}, sent, {"GPU-0"}, 1) == {}
     shown = shown_since({}, sent, {"GPU-1"}, 1)
     assert (confirmed(shown, 1.1), confirmed(shown, 1.5)) == ((), ("hold",))
     blind = shown_since({}, sent, None, 1)

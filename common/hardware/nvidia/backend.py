@@ -116,6 +116,12 @@ class NvidiaBackend:
                     handle, self._discovery.profiles(handle, self._gpus[gpu]), step
                 )
 
+    def set_exclusive(self, gpu: str, exclusive: bool) -> None:
+        on, off = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, pynvml.NVML_COMPUTEMODE_DEFAULT
+        with translated("setting the compute mode"):
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
+            pynvml.nvmlDeviceSetComputeMode(handle, on if exclusive else off)
+
     def _watch(self, handle: Any, gpu: Device) -> bool:
         """Register for the GPU's events, unless that is done. False if it will send none."""
         address = _address(handle)

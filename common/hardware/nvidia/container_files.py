@@ -1,7 +1,6 @@
 """The driver's libraries, programs and hooks that a container needs under CDI."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from common.hardware.backend import DriverError, DriverFiles, FileMount
 from common.hardware.nvidia.files import MULTIARCH_FOLDER, DriverTree
@@ -15,7 +14,6 @@ _PROGRAMS = (
     "nvidia-imex",
     "nvidia-imex-ctl",
 )
-_PROGRAM_FOLDERS = ("usr/bin", "bin", "usr/local/nvidia/bin")
 _SOCKETS = ("run/nvidia-persistenced/socket", "run/nvidia-fabricmanager/socket")
 _TOOLKIT_FOLDERS = ("usr/bin", "usr/local/bin", "usr/local/nvidia/toolkit")
 # Debian's loader searches the first without a cache, and Red Hat's the second.
@@ -23,7 +21,7 @@ _LOADER_FOLDERS = (f"/{MULTIARCH_FOLDER}", "/usr/lib64")
 
 
 def driver_files(tree: DriverTree, version: str) -> DriverFiles:
-    libraries = _libraries(tree, version)
+    libraries = tree.libraries_of(version)
     if not libraries:
         raise DriverError(f"no library of driver {version} is left", "reload the driver")
     toolkit = _toolkit(tree)
@@ -51,28 +49,10 @@ def driver_files(tree: DriverTree, version: str) -> DriverFiles:
     return DriverFiles(("NVIDIA_VISIBLE_DEVICES=void",), tuple(mounts), tuple(hooks))
 
 
-def _libraries(tree: DriverTree, version: str) -> dict[Path, list[str]]:
-    """Each library of this version, with the names that link to it, such as libcuda.so.1."""
-    host, root, folder = tree.host, tree.root(), tree.library().parent
-    entries = [folder / entry.name for entry in sorted(host.seen(folder).glob("*.so*"))]
-    links = [entry for entry in entries if host.seen(entry).is_symlink()]
-    libraries: dict[Path, list[str]] = {
-        entry: []
-        for entry in entries
-        if entry not in links
-        and (entry.name.endswith(f".so.{version}") or entry.name.startswith("libnvidia-nvvm70."))
-    }
-    for link in links:
-        if (target := host.resolve(link, root)) in libraries:
-            libraries[target].append(link.name)
-    return libraries
-
-
 def _other_files(tree: DriverTree, version: str) -> Iterator[FileMount]:
     host, root = tree.host, tree.root()
     for program in _PROGRAMS:
-        places = (host.resolve(root / folder / program, root) for folder in _PROGRAM_FOLDERS)
-        if found := next((place for place in places if host.seen(place).is_file()), None):
+        if found := tree.program(program):
             yield FileMount(str(found), f"/usr/bin/{program}")
     firmware = f"lib/firmware/nvidia/{version}"
     files = sorted(host.seen(root / firmware).glob("gsp*.bin"))

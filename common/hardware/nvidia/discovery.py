@@ -21,6 +21,7 @@ from common.model.readings import Readings
 
 VENDOR = "nvidia"
 HOLDERS_SECONDS = 30.0  # finding them reads all of /proc
+_VOLTA = 7
 _AMPERE = 8  # the one generation whose change of mode needs a reset
 
 
@@ -57,9 +58,11 @@ class Discovery:
         gpu = self._describe(handle, index, minor, pci, partitioned=bool(mode and mode[0]))
         profiles = self.profiles(handle, gpu) if mode else {}
         instances = live_instances(handle, profiles) if gpu.partitioned else []
-        readings = {gpu.id: read_gpu(handle)}
-        readings |= {c.uuid: read_instance(c.device_handle) for i in instances for c in i.computes}
-        partitioning = Partitioning(gpu.id, index, gpu.model, (pci.pciDeviceId, pci.pciSubSystemId))
+        host, computes = self._tree.host, [c for instance in instances for c in instance.computes]
+        readings = {gpu.id: read_gpu(handle, host)}
+        readings |= {c.uuid: read_instance(c.device_handle, host) for c in computes}
+        pci_ids, exclusive = (pci.pciDeviceId, pci.pciSubSystemId), _is_exclusive(handle)
+        partitioning = Partitioning(gpu.id, index, gpu.model, pci_ids, exclusive=exclusive)
         if mode:
             partitioning = replace(
                 partitioning,
@@ -88,6 +91,7 @@ class Discovery:
 
     def _describe(self, handle: Any, index: int, minor: int, pci: Any, partitioned: bool) -> Device:
         memory = memory_of(handle)
+        capability = (optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle) or (0,))[0]
         return Device(
             id=pynvml.nvmlDeviceGetUUID(handle),
             vendor=VENDOR,
@@ -99,6 +103,7 @@ class Discovery:
             pci_address=pci_address(pci),
             minor=minor,
             partitioned=partitioned,
+            mps_clients=48 if capability >= _VOLTA else 16,
         )
 
 
@@ -123,6 +128,11 @@ def _record(instance: LiveInstance, readings: dict[str, Readings]) -> Instance:
 
 def _pids(readings: Readings) -> tuple[int, ...]:
     return tuple(process.pid for process in readings.processes or ())
+
+
+def _is_exclusive(handle: Any) -> bool | None:
+    mode = optional(pynvml.nvmlDeviceGetComputeMode, handle)
+    return None if mode is None else bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
 
 def _recovery(handle: Any) -> Trouble | Literal["not needed", "unknown"]:

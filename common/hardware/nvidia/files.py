@@ -20,6 +20,7 @@ _LIBRARY_FOLDERS = (
     "lib64",
     "usr/local/nvidia/lib64",
 )
+_PROGRAM_FOLDERS = ("usr/bin", "bin", "usr/local/nvidia/bin")
 _SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 
 
@@ -45,6 +46,29 @@ class DriverTree:
             f"no NVIDIA driver: {LIBRARY} is not under {' or '.join(map(str, self._roots))}",
             "install the driver, or name its root with --driver-root",
         )
+
+    def libraries_of(self, version: str) -> dict[Path, list[str]]:
+        """Each library of this version, with the names that link to it, such as libcuda.so.1."""
+        host, root, folder = self.host, self.root(), self.library().parent
+        entries = [folder / entry.name for entry in sorted(host.seen(folder).glob("*.so*"))]
+        links = [entry for entry in entries if host.seen(entry).is_symlink()]
+        libraries: dict[Path, list[str]] = {
+            entry: []
+            for entry in entries
+            if entry not in links
+            and (
+                entry.name.endswith(f".so.{version}") or entry.name.startswith("libnvidia-nvvm70.")
+            )
+        }
+        for link in links:
+            if (target := host.resolve(link, root)) in libraries:
+                libraries[target].append(link.name)
+        return libraries
+
+    def program(self, name: str) -> Path | None:
+        root = self.root()
+        places = (self.host.resolve(root / folder / name, root) for folder in _PROGRAM_FOLDERS)
+        return next((place for place in places if self.host.seen(place).is_file()), None)
 
     def load(self) -> str:
         # sysfs gives the folder a new inode number each time the module is loaded.

@@ -6,12 +6,15 @@ from typing import Any
 
 import pynvml
 
+from common.hardware.host import Host
 from common.hardware.nvidia.calls import optional
+from common.hardware.processes import identify
 from common.model.readings import DeviceProcess, Readings
 
 log = logging.getLogger(__name__)
 
 MIB = 1024 * 1024
+_MPS_SERVER = "nvidia-cuda-mps"  # /proc keeps 15 bytes of a name
 
 
 def memory_of(handle: Any) -> Any:
@@ -20,7 +23,7 @@ def memory_of(handle: Any) -> Any:
     return optional(query, handle, pynvml.nvmlMemory_v2) or optional(query, handle)
 
 
-def read_gpu(handle: Any) -> Readings:
+def read_gpu(handle: Any, host: Host) -> Readings:
     load = _sensor(pynvml.nvmlDeviceGetUtilizationRates, handle)
     milliwatts = _sensor(pynvml.nvmlDeviceGetPowerUsage, handle)
     return Readings(
@@ -30,12 +33,12 @@ def read_gpu(handle: Any) -> Readings:
             pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
         ),
         power_watts=None if milliwatts is None else milliwatts / 1000,
-        processes=_processes(handle),
+        processes=_processes(handle, host),
     )
 
 
-def read_instance(handle: Any) -> Readings:
-    return Readings(memory_used_mib=_used_mib(handle), processes=_processes(handle))
+def read_instance(handle: Any, host: Host) -> Readings:
+    return Readings(memory_used_mib=_used_mib(handle), processes=_processes(handle, host))
 
 
 def _sensor(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -52,14 +55,17 @@ def _used_mib(handle: Any) -> int | None:
     return memory.used // MIB if memory else None
 
 
-def _processes(handle: Any) -> tuple[DeviceProcess, ...] | None:
+def _processes(handle: Any, host: Host) -> tuple[DeviceProcess, ...] | None:
     # By version: on an older driver the plain names raise an error that is no NVMLError.
     compute = _sensor(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     if compute is None:
         return None
     graphics = _sensor(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or []
     memory = {process.pid: process.usedGpuMemory for process in graphics + compute}
-    return tuple(
-        DeviceProcess(pid, None if used is None else used // MIB)
-        for pid, used in sorted(memory.items())
-    )
+    return tuple(_process(pid, used, host) for pid, used in sorted(memory.items()))
+
+
+def _process(pid: int, used: int | None, host: Host) -> DeviceProcess:
+    program, pod_uid = identify(host, pid)
+    mib = None if used is None else used // MIB
+    return DeviceProcess(pid, mib, program, pod_uid, is_mps_server=program == _MPS_SERVER)

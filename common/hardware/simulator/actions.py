@@ -9,6 +9,7 @@ from common.hardware.simulator.state import DRIVER_VERSION, Gpu, Process, Signal
 
 KEPT_SIGNALS = 256
 _FELL_OFF_THE_BUS = 79
+_MPS_SERVER = "nvidia-cuda-mps-server"
 _RESET, _REBOOT = 1, 2  # recovery actions
 
 
@@ -39,9 +40,12 @@ def reset(state: State, index: int) -> None:
     heal(state, index)
     gpu = state.gpus[index]
     gpu.instances, gpu.processes, gpu.mig_mode = [], [], gpu.mig_pending
+    gpu.compute_mode = 0
 
 
-def run_process(state: State, device: str, pid: int | None) -> None:
+def run_process(
+    state: State, device: str, pid: int | None, memory_mib: int = 1024, pod_uid: str | None = None
+) -> None:
     """Start a process on a GPU (`0`) or an instance (`0:1`); with no pid, end those there."""
     if not (match := re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", device)):
         raise UserError(f"cannot read the device {device[:60]!r}; give one like 0 or 0:1")
@@ -52,7 +56,22 @@ def run_process(state: State, device: str, pid: int | None) -> None:
             raise UserError(f"GPU {match[1]} has {len(devices)} instances; give one of them")
         uuid = devices[int(match[2])][1].uuid
     others = [process for process in gpu.processes if process.instance != uuid]
-    gpu.processes = [*gpu.processes, Process(pid, 1024, uuid)] if pid else others
+    if pid:
+        others = [process for process in gpu.processes if process.pid != pid]
+        others.append(Process(pid, memory_mib, uuid, pod_uid))
+    gpu.processes = others
+
+
+def run_mps_server(state: State, device: str, pid: int | None) -> None:
+    """Put a server on the device with this UUID; with no pid, take it off."""
+    for gpu in state.gpus:
+        instance = None if device == gpu.uuid else device
+        if instance is None or any(compute.uuid == device for _, compute in gpu.mig_devices()):
+            server = Process(pid or 0, 66, instance, program=_MPS_SERVER)
+            others = [
+                p for p in gpu.processes if (p.instance, p.program) != (instance, _MPS_SERVER)
+            ]
+            gpu.processes = [*others, server] if pid else others
 
 
 def unload_driver(state: State) -> None:
@@ -60,7 +79,7 @@ def unload_driver(state: State) -> None:
     state.driver_version = state.library_version = None
     state.signals = []
     for gpu in state.gpus:
-        gpu.instances, gpu.processes, gpu.hangs = [], [], False
+        gpu.instances, gpu.processes, gpu.hangs, gpu.compute_mode = [], [], False, 0
         gpu.mig_mode = gpu.mig_pending = gpu.mig_pending and gpu.model.capability[0] == 8
         if not gpu.lost:
             gpu.recovery_action = 0

@@ -22,7 +22,7 @@ nvml("DeviceGetBrand")(lambda call: 5 if call.gpu.model.consumer else 14)
 nvml("DeviceGetArchitecture")(lambda call: _ARCHITECTURES[call.gpu.model.capability])
 nvml("DeviceGetCudaComputeCapability")(lambda call: call.gpu.model.capability)
 nvml("DeviceGetPciInfo_v3")(lambda call: _pci_info(call.gpu))
-nvml("DeviceGetComputeMode")(lambda call: 0)
+nvml("DeviceGetComputeMode")(lambda call: call.gpu.compute_mode)
 nvml("DeviceGetPersistenceMode")(lambda call: 1)
 nvml("DeviceGetVirtualizationMode")(lambda call: int(len(call.state.gpus) == 1))
 nvml("DeviceGetCurrPcieLinkWidth", "DeviceGetMaxPcieLinkWidth")(lambda call: 16)
@@ -32,6 +32,13 @@ nvml("DeviceGetNumaNodeId")(lambda call: require(False))
 @nvml("DeviceGetCurrPcieLinkGeneration", "DeviceGetMaxPcieLinkGeneration")
 def _pcie_generation(call: Call) -> int:
     return min(5, call.gpu.model.capability[0] - 4)
+
+
+@nvml("DeviceSetComputeMode")
+def _set_compute_mode(call: Call, mode: int) -> None:
+    require(not call.gpu.mig_mode)
+    with call.library.machine.change() as state:
+        state.gpus[call.handle.gpu].compute_mode = mode
 
 
 @nvml("DeviceGetNumGpuCores")

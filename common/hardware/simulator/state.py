@@ -30,6 +30,8 @@ class Process(msgspec.Struct):
     pid: int
     memory_mib: int
     instance: str | None = None  # a compute instance's UUID
+    pod_uid: str | None = None
+    program: str = "python"
 
 
 class Gpu(msgspec.Struct):
@@ -46,6 +48,7 @@ class Gpu(msgspec.Struct):
     lost: bool = False
     hangs: bool = False
     recovery_action: int = 0
+    compute_mode: int = 0
 
     @property
     def model(self) -> Model:

@@ -1,11 +1,13 @@
 """The simulated machine's /proc, /sys, /dev and driver files, which production code reads."""
 
 import os
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 from common.hardware.nvidia.files import MULTIARCH_FOLDER
-from common.hardware.simulator.state import State, stable_uuid
+from common.hardware.simulator.state import Process, State, stable_uuid
 
 _LIBRARIES = {
     "libcuda": ("libcuda.so.1", "libcuda.so"),
@@ -32,16 +34,34 @@ class Tree:
         self._render_libraries(state.library_version)
         self._render_nodes(state)
         self._render_module(state)
-        self._render_clients(state.clients)
+        self._render_processes(state)
+        self._write("usr/bin/nvidia-cuda-mps-server", _PLACEHOLDER)
+        self._write("usr/bin/nvidia-cuda-mps-control", self._launcher("mps_control"))
 
-    def _render_clients(self, clients: list[str]) -> None:
+    def _launcher(self, module: str) -> str:
+        words = [sys.executable, "-P", "-m", f"{__package__}.{module}", str(self.root.parents[1])]
+        return f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'
+
+    def _render_processes(self, state: State) -> None:
         module = "nvidia_drm"
-        for folder in [*self.root.glob("proc/[0-9]*"), *self.root.glob(f"sys/module/{module}")]:
-            shutil.rmtree(folder)
-        for pid, name in enumerate(clients, 4000):
+        processes = [process for gpu in state.gpus for process in gpu.processes]
+        processes += [
+            Process(pid, 0, program=name)
+            for pid, name in enumerate(state.clients, 4000)
+            if name != module
+        ]
+        for process in processes:
+            pod = f"kubepods.slice/kubepods-pod{(process.pod_uid or '').replace('-', '_')}.slice"
+            self._write(f"proc/{process.pid}/comm", process.program[:15])
             self._write(
-                f"sys/module/{name}/refcnt" if name == module else f"proc/{pid}/comm", name[:15]
+                f"proc/{process.pid}/cgroup", f"0::/{pod if process.pod_uid else 'init.scope'}"
             )
+        if module in state.clients:
+            self._write(f"sys/module/{module}/refcnt", "1")
+        alive = {*state.clients, *(str(process.pid) for process in processes)}
+        for folder in [*self.root.glob("proc/[0-9]*"), *self.root.glob(f"sys/module/{module}")]:
+            if folder.name not in alive:
+                shutil.rmtree(folder)
 
     def _render_libraries(self, version: str | None) -> None:
         wanted = set()

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from common.model.partition import describe
 from common.placement.mig_solver import Plan
+from services.mig.cutter import Cutter, CutterLost, SetLayouts
 from services.mig.layouts.change import Outcome
-from services.mig.layouts.cutter import Cutter, CutterLost
 from services.mig.layouts.records import Change, Task
 from services.mig.orders.progress import OrderEnded, Progress
 from services.mig.state import READ_BACK, WorkerState, owner_of
@@ -109,7 +109,7 @@ class Batch:
 
         cutter, self._cutter = self._cutter or Cutter(self._desk.service.settings), None
         with closing(cutter):
-            return cutter.run(changes, self.task.failure, tell)
+            return cutter.run(SetLayouts(dict(changes), self.task.failure), tell)
 
     def _conclude(self, outcome: Outcome, touched: tuple[str, ...]) -> None:
         """One write, so that a restart neither forgets the outcome nor tries it all again."""

@@ -7,7 +7,7 @@ import os
 import select
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import msgspec
 
 from common.config.settings import Settings
 from common.errors import UserError
-from common.hardware.backend import DriverError
+from common.hardware.backend import Backend, DriverError
 from common.hardware.detect import find_backend
 from common.model.record import Record
 from common.process.lifetime import die_with, set_process_name
@@ -27,11 +27,22 @@ RESET_SECONDS = 60.0  # beyond the driver's time-out, since a change of mode res
 _PATHS = ("state_dir", "host_root", "driver_root")
 
 
+class SetLayouts(Record, frozen=True, tag=True):
+    changes: dict[str, Change]
+    undo_because: str | None
+
+
+class SetModes(Record, frozen=True, tag=True):
+    exclusive: dict[str, bool]  # by GPU
+
+
+Work = SetLayouts | SetModes
+
+
 class _Request(Record, frozen=True):
     simulate: str | None
     paths: dict[str, str]
-    changes: dict[str, Change]
-    undo_because: str | None
+    work: Work
 
 
 class CutterLost(Exception):
@@ -50,13 +61,11 @@ class Cutter:
             bufsize=0,
         )
 
-    def run(
-        self, changes: Mapping[str, Change], undo_because: str | None, tell: Callable[[str], None]
-    ) -> Outcome:
+    def run(self, work: Work, tell: Callable[[str], None]) -> Outcome:
         settings, process = self._settings, self._process
         assert process.stdin and process.stdout
         paths = {name: str(path) for name in _PATHS if (path := getattr(settings, name))}
-        request = _Request(settings.simulate, paths, dict(changes), undo_because)
+        request = _Request(settings.simulate, paths, work)
         patience = settings.driver_timeout + RESET_SECONDS
         try:
             process.stdin.write(msgspec.json.encode(request) + b"\n")
@@ -89,9 +98,22 @@ def _serve(request: _Request) -> Outcome:
     become_only("cutter", settings.state_dir)
     backend = find_backend(settings)
     backend.open()
-    if request.undo_because:
-        return undo(backend, request.changes, request.undo_because, _say)
-    return carry_out(backend, request.changes, _say)
+    work = request.work
+    if isinstance(work, SetModes):
+        return _set_modes(backend, work)
+    if work.undo_because:
+        return undo(backend, work.changes, work.undo_because, _say)
+    return carry_out(backend, work.changes, _say)
+
+
+def _set_modes(backend: Backend, work: SetModes) -> Outcome:
+    outcome = Outcome("changed")
+    for gpu, exclusive in work.exclusive.items():
+        try:
+            backend.set_exclusive(gpu, exclusive)
+        except DriverError as error:  # go on: one bad GPU must not keep the others out
+            outcome = Outcome("stuck", str(error.trouble))
+    return outcome
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Other plugins' configs, translated into pools."""

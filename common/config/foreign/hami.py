@@ -1,0 +1,55 @@
+"""HAMi's `nodeconfig`. Of its resources only the count of slots reaches the kubelet."""
+
+from common.config.foreign.nvidia import WHOLE
+from common.config.pools_file import MOST_REPLICAS
+from common.config.shelf import Config, Shelf
+from common.config.yaml_file import Item
+from common.model.pools import Pool
+
+DEFAULT_SPLIT = 10
+_REQUESTS = (
+    "HAMi's nvidia.com/gpumem and gpucores requests do not carry over, and pods that have them "
+    "stay Pending; use a pool with a memoryUnit, and mps to enforce it"
+)
+# What we cannot honour, each with the value under which that makes no difference.
+_NEUTRAL = {
+    "operatingmode": "hami-core",
+    "devicememoryscaling": "1",
+    "devicecorescaling": "1",
+    "preconfigureddevicememory": "0",
+    "migstrategy": "none",
+    "disablecorelimit": "true",
+}
+_WITHOUT_EFFECT = ("libcudaloglevel", "enablenumatopology", "enablegetpreferredallocation")
+
+
+def translate(document: Item, node: str | None) -> Shelf:
+    """For one node; or with none, a config for each node, under its name."""
+    notes = [_REQUESTS]
+    entries = document.foreign_fields(("nodeconfig",), notes).get("nodeconfig")
+    listed = entries.items() if entries and not entries.is_empty else []
+    configs = dict(_config(entry, notes) for entry in listed)
+    if node is None and configs:
+        return Shelf(configs, follows_label=len(configs) > 1)
+    absent = f"no entry names this node, so HAMi's default of {DEFAULT_SPLIT} slots applies"
+    default = Config((Pool(WHOLE, replicas=DEFAULT_SPLIT),), (*notes, absent))
+    return Shelf.of_one(configs.get(node or "", default))
+
+
+def _config(entry: Item, file_notes: list[str]) -> tuple[str, Config]:
+    notes = list(file_notes)
+    known = ("name", "devicesplitcount", "filterdevices", *_NEUTRAL, *_WITHOUT_EFFECT)
+    fields = entry.foreign_fields(known, notes)
+    if "name" not in fields:
+        raise entry.error("the key name is missing; give the node's")
+    for key, neutral in _NEUTRAL.items():
+        if key in fields and fields[key].raw_text().removesuffix(".0") not in (neutral, ""):
+            notes.append(str(fields[key].error(f"{key} is not honoured")))
+    split = (
+        fields["devicesplitcount"].number(0, MOST_REPLICAS) if "devicesplitcount" in fields else 0
+    )
+    filters = fields.get("filterdevices")
+    lists = filters.foreign_fields(("uuid", "index"), notes).values() if filters else ()
+    skipped = tuple(pick.text() for one in lists if not one.is_empty for pick in one.items())
+    pool = Pool(WHOLE, skipped=skipped, replicas=split or DEFAULT_SPLIT)
+    return fields["name"].text(), Config((pool,), tuple(notes))

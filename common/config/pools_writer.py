@@ -1,0 +1,34 @@
+"""Write configs in our format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from common.config.pools_file import VERSION
+from common.config.shelf import DEFAULT, Config
+from common.model.pools import Pool
+
+
+def as_document(configs: Mapping[str, Config], default: str | None, named: bool) -> dict[str, Any]:
+    bodies = {name: {"pools": [_pool(p) for p in config.pools]} for name, config in configs.items()}
+    if not named:
+        return {"version": VERSION, **bodies[default or DEFAULT]}
+    return {"version": VERSION, **({"default": default} if default else {}), "configs": bodies}
+
+
+def _pool(pool: Pool) -> dict[str, Any]:
+    terms, by_memory = pool.terms, pool.unit_mib is not None
+    fields = {
+        "resource": pool.resource,
+        "devices": list(pool.devices or ()),
+        "except": list(pool.skipped),
+        "replicas": pool.replicas,
+        "memoryUnit": by_memory and f"{pool.unit_mib}MiB",
+        "overcommit": pool.overcommit != 1 and pool.overcommit,
+        "mps": pool.mps,
+        "onePerContainer": pool.one_per_container,
+        "placement": terms.packs != by_memory and ("pack" if terms.packs else "spread"),
+        "overShare": terms.evicts_over_share and "evict",
+        "env": dict(terms.environment),
+    }
+    written = {key: value for key, value in fields.items() if value}
+    return written | ({"gpushareVariables": terms.gpushare_variables} if by_memory else {})

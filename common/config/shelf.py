@@ -1,0 +1,48 @@
+"""The configs that one source holds, and which of them a node gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from common.errors import UserError
+from common.model.pools import Pool
+
+CONFIG_LABEL = "nvidia.com/device-plugin.config"
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Config:
+    pools: tuple[Pool, ...]
+    notes: tuple[str, ...] = ()  # what its source asks for, and we do not honour
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """A bad config is kept as its error, so that it troubles only the nodes that choose it."""
+
+    configs: Mapping[str, Config | UserError]
+    default: str | None = None
+    follows_label: bool = True
+
+    @classmethod
+    def of_one(cls, config: Config) -> "Shelf":
+        return cls({DEFAULT: config}, follows_label=False)
+
+    def name_for(self, label: str | None, default: str | None) -> str:
+        """In the order of NVIDIA's plugin. An unknown name is an error, never a fallback."""
+        if self.follows_label and (wanted := label or default):
+            return wanted
+        return self.default or (next(iter(self.configs)) if len(self.configs) == 1 else DEFAULT)
+
+    def get(self, name: str) -> Config:
+        config = self.configs.get(name)
+        if config is None:
+            known = ", ".join(get_close_matches(name[:80], self.configs, n=1) or self.configs)[:500]
+            raise UserError(
+                f"there is no config {name[:80]!r}; choose {known} "
+                f"with the label {CONFIG_LABEL}, DEFAULT_CONFIG or --name"
+            )
+        if isinstance(config, UserError):
+            raise config.with_traceback(None)
+        return config

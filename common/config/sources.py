@@ -1,0 +1,140 @@
+"""Find the configs in a file or a folder, whatever their format and their wrapping."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from common.config import pools_file
+from common.config.foreign import gpushare, hami, nvidia
+from common.config.settings import Settings
+from common.config.shelf import Config, Shelf
+from common.config.yaml_file import MAX_BYTES, MAX_VALUES, Item, read_documents
+from common.errors import UserError
+from common.model.pools import Pool
+
+MOST_ENTRIES = 100  # in a folder, a ConfigMap or Helm values
+_HELM_KEYS = {"config", "devicePlugin", "migStrategy", "mig"}
+
+Entry = Callable[[int], list[Item]]  # reads its documents, given the most values they may have
+
+
+def without_file(settings: Settings, default_resource: str) -> Config:
+    if settings.memory_unit:
+        return gpushare.with_unit(settings.memory_unit)
+    if settings.mig_strategy == "none":
+        return Config((Pool(default_resource),))
+    return Config(nvidia.strategy_pools(settings.mig_strategy))
+
+
+def files_of(folder: Path) -> list[Path]:
+    """A mounted ConfigMap keeps its own business under names that start with a dot."""
+    try:
+        return sorted(p for p in folder.iterdir() if not p.name.startswith(".") and p.is_file())
+    except OSError as error:
+        raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from error
+
+
+@dataclass(frozen=True)
+class Reader:
+    settings: Settings
+    node: str | None  # for a format with an entry for each node; None keeps them all
+    keeps_renames: bool = False
+    chart: Mapping[str, Item] = field(default_factory=dict)
+
+    def read(self, path: Path) -> Shelf | None:
+        """None for a folder with no file, as an optional ConfigMap leaves it."""
+        if not path.is_dir():
+            return self._file(path, read_documents(path))
+        files = files_of(path)
+        _require_small(path, len(files), sum(file.stat().st_size for file in files))
+        entries = {file.name: functools.partial(read_documents, file) for file in files}
+        return self._entries(path, entries) if files else None
+
+    def _file(self, path: Path, documents: list[Item]) -> Shelf:
+        if documents and all(document.at("kind") for document in documents):
+            return self._manifests(path, documents)
+        if len(documents) != 1:
+            raise UserError(f"{path} holds {len(documents)} YAML documents; give exactly one")
+        (document,) = documents
+        keys = document.entries().keys()
+        folded, version = {key.lower() for key in keys}, document.at("version")
+        if not keys.isdisjoint(("pools", "configs")):
+            return pools_file.read_shelf(document)
+        if "mig-configs" in keys:
+            raise document.error("this is a mig-parted file; give it as MIG_CONFIG_FILE")
+        if "nodeconfig" in folded:
+            return hami.translate(document, self.node)
+        if folded & {"flags", "sharing", "imex"} or (version and version.text().startswith("v")):
+            return Shelf.of_one(self._nvidia(document))
+        if version is None and keys & _HELM_KEYS:
+            return self._helm_values(document)
+        return pools_file.read_shelf(document)
+
+    def _nvidia(self, document: Item | None) -> Config:
+        return nvidia.translate(document, self.settings, self.chart, self.keeps_renames)
+
+    def _manifests(self, path: Path, documents: list[Item]) -> Shelf:
+        def of_kind(name: str) -> list[Item]:
+            return [d for d in documents if (kind := d.at("kind")) and kind.text() == name]
+
+        for daemon_set in of_kind("DaemonSet"):
+            if config := gpushare.translate(daemon_set):
+                return Shelf.of_one(config)
+        maps = [data for document in of_kind("ConfigMap") if (data := document.at("data"))]
+        maps = [m for m in maps if m.at("config.json")] or maps  # HAMi's, among its others
+        if len(maps) != 1:
+            raise UserError(f"{path} holds {len(maps)} ConfigMaps with data; give exactly one")
+        return self._embedded(maps[0])
+
+    def _helm_values(self, values: Item) -> Shelf:
+        if text := values.at("devicePlugin", "nodeConfiguration", "config"):  # HAMi's chart
+            return self._file(values.path, text.embedded())
+        config = values.at("config") or values.at("devicePlugin", "config")
+        reader = replace(self, chart=nvidia.chart_flags(values))
+        texts = config and (config.at("map") or config.at("data"))
+        if config and texts:
+            default = config.at("default")
+            return replace(reader._embedded(texts), default=default.text() if default else None)
+        if config and (name := config.at("name")):
+            raise name.error(f"the configs are in the ConfigMap {name.text()[:80]}; give that")
+        return Shelf.of_one(reader._nvidia(None))
+
+    def _embedded(self, texts: Item) -> Shelf:
+        items = texts.entries()
+        _require_small(texts.path, len(items), sum(len(item.raw_text()) for item in items.values()))
+        return self._entries(texts.path, {name: item.embedded for name, item in items.items()})
+
+    def _entries(self, path: Path, entries: Mapping[str, Entry]) -> Shelf:
+        """Each is a config under its own name, or brings named ones."""
+        configs: dict[str, Config | UserError] = {}
+        default = None
+        for name, entry in entries.items():
+            try:
+                documents = entry(MAX_VALUES // len(entries))
+                shelf = (
+                    self._file(path, documents) if documents else Shelf.of_one(self._nvidia(None))
+                )
+            except UserError as error:
+                configs[name] = error
+                continue
+            if len(entries) == 1 and name == "config.json":  # HAMi's, which knows no label
+                return shelf
+            found = (
+                shelf.configs
+                if shelf.follows_label
+                else {name: shelf.get(shelf.name_for(None, None))}
+            )
+            if twice := found.keys() & configs.keys():
+                raise UserError(f"{path} has two configs named {min(twice)[:80]}; keep one")
+            configs, default = (
+                configs | dict(found),
+                default or (shelf.default if shelf.follows_label else None),
+            )
+        return Shelf(configs, default)
+
+
+def _require_small(path: Path, count: int, size: int) -> None:
+    if count > MOST_ENTRIES or size > MAX_BYTES:
+        limit = f"{MOST_ENTRIES} configs and {MAX_BYTES // 1024} KiB"
+        raise UserError(f"{path} is over the limit of {limit} in all; shorten it")

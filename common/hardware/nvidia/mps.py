@@ -1,0 +1,118 @@
+"""NVIDIA's Multi-Process Service, through its control program."""
+
+import os
+import re
+import subprocess
+import time
+from pathlib import Path
+
+from common.hardware.backend import DriverError, FileMount
+from common.hardware.nvidia.files import DriverTree
+from common.hardware.nvidia.programs import environment_for, find_program, run_program
+from common.model.mps import MpsShare
+from common.model.units import short_key
+
+CONTROL = "nvidia-cuda-mps-control"
+ANSWER_SECONDS = 5.0
+MAX_LOG_BYTES = 1024 * 1024
+_PIPES_IN_CONTAINER = "/run/microgpu/mps"
+
+
+class NvidiaMps:
+    def __init__(self, tree: DriverTree, folder: Path, shm_dir: Path) -> None:
+        self._tree = tree
+        self._folder = folder
+        self._shm_dir = shm_dir
+
+    def start(self, device: str) -> subprocess.Popen[bytes]:
+        # Without -M, a client waits until those of another user ID have ended. Old drivers lack it.
+        for options in (["-f", "-M"], ["-f"]):
+            daemon, deadline = self._launch(device, options), time.monotonic() + ANSWER_SECONDS
+            while daemon.poll() is None:
+                if self._answers(device):
+                    return daemon
+                if time.monotonic() > deadline:
+                    daemon.kill()  # it has never had a client
+                    raise DriverError("the MPS daemon does not answer", f"see {self._logs(device)}")
+                time.sleep(0.02)
+        last_words = (self._logs(device) / "daemon.log").read_text(errors="replace").strip()[-200:]
+        raise DriverError(
+            f"the MPS daemon ended at once ({last_words})", f"see {self._logs(device)}"
+        )
+
+    def probe(self, device: str) -> None:
+        answer = self._ask(device, "get_default_active_thread_percentage")
+        if not re.match(r"[0-9]", answer):
+            raise DriverError(f"{CONTROL} answered {answer!r}", f"see {self._logs(device)}")
+
+    def limit(self, device: str, share: MpsShare) -> None:
+        self._ask(device, f"set_default_device_pinned_mem_limit 0 {share.memory_mib}M")
+        self._ask(device, f"set_default_active_thread_percentage {share.thread_percent}")
+
+    def quit(self, device: str) -> None:
+        self._ask(device, "quit")
+
+    def trim_logs(self, device: str) -> None:
+        for log in self._logs(device).glob("*.log"):
+            if log.stat().st_size > MAX_LOG_BYTES:
+                os.truncate(log, 0)
+
+    def client(self, device: str, share: MpsShare) -> tuple[dict[str, str], list[FileMount]]:
+        environment = {
+            "CUDA_MPS_PIPE_DIRECTORY": _PIPES_IN_CONTAINER,
+            "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={share.memory_mib}M",  # it sees one device
+            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(share.thread_percent),
+        }
+        return environment, [
+            FileMount(str(self._pipes(device)), _PIPES_IN_CONTAINER),
+            FileMount(str(self._shm_dir), "/dev/shm"),
+        ]
+
+    def _pipes(self, device: str) -> Path:
+        """Never removed: running containers have this very folder mounted."""
+        return self._folder / short_key(device) / "pipe"
+
+    def _logs(self, device: str) -> Path:
+        return self._folder / short_key(device) / "log"
+
+    def _launch(self, device: str, options: list[str]) -> subprocess.Popen[bytes]:
+        command = [str(find_program(self._tree, CONTROL)), *options]
+        environment = environment_for(
+            self._tree, self._folder / "driver", ["nvidia-cuda-mps-server"]
+        )
+        environment |= self._address(device) | {"CUDA_VISIBLE_DEVICES": device}
+        try:
+            self._logs(device).mkdir(parents=True, exist_ok=True)
+            self._pipes(device).mkdir(exist_ok=True)
+            self._pipes(device).chmod(0o755)
+            with (self._logs(device) / "daemon.log").open("ab") as log:
+                # In a session of its own, so that it can outlive us.
+                return subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            cause = f"cannot start the MPS daemon: {error.filename}: {error.strerror}"
+            raise DriverError(cause, "check that path") from error
+
+    def _address(self, device: str) -> dict[str, str]:
+        return {
+            "CUDA_MPS_PIPE_DIRECTORY": str(self._pipes(device)),
+            "CUDA_MPS_LOG_DIRECTORY": str(self._logs(device)),
+        }
+
+    def _answers(self, device: str) -> bool:
+        try:
+            self.probe(device)
+        except DriverError:
+            return False
+        return True
+
+    def _ask(self, device: str, command: str) -> str:
+        environment = self._address(device) | {"LD_LIBRARY_PATH": str(self._folder / "driver")}
+        program = find_program(self._tree, CONTROL)
+        return run_program([program], environment, ANSWER_SECONDS, f"{command}\n")

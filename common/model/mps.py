@@ -1,0 +1,19 @@
+"""Shares under MPS, and what the mps service has running."""
+
+from common.model.record import Record
+from common.model.units import Cut
+
+
+class MpsShare(Record, frozen=True):
+    memory_mib: int
+    thread_percent: int
+
+    @classmethod
+    def of(cls, cut: Cut, units: int) -> "MpsShare":
+        return cls(units * (cut.unit_mib or 0), max(1, 100 * units // cut.units))
+
+
+class MpsState(Record, frozen=True):
+    boot: str
+    serving: tuple[str, ...] = ()  # devices whose daemon answers
+    troubles: dict[str, str] = {}  # by device

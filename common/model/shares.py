@@ -1,0 +1,53 @@
+"""How much of a shared device's memory each pod may use, and does."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from common.model.allocation import Allocation
+from common.model.pods import PodName
+from common.model.pools import Applied
+from common.model.readings import Readings
+
+
+class Share(NamedTuple):
+    pod: PodName
+    uid: str
+    device: str
+    allowed_mib: int
+    used_mib: int | None  # None if the driver or /proc does not tell
+
+    @property
+    def is_exceeded(self) -> bool:
+        return (self.used_mib or 0) > self.allowed_mib
+
+
+def pod_shares(
+    allocations: Iterable[Allocation], applied: Applied, readings: Mapping[str, Readings]
+) -> list[Share]:
+    units: dict[tuple[PodName, str, str], set[str]] = {}  # an init container's are used again
+    for entry in allocations:
+        assignment = applied.assignments.get(entry.device)
+        ours = assignment and assignment.resource == entry.resource
+        if (
+            assignment
+            and ours
+            and entry.pod_uid
+            and assignment.cut.has(entry.device, entry.units[0])
+        ):
+            holder = PodName(entry.namespace, entry.pod), entry.pod_uid, entry.device
+            units.setdefault(holder, set()).update(entry.units)
+    return [
+        Share(pod, uid, device, len(held) * unit_mib, _used_by(uid, readings.get(device)))
+        for (pod, uid, device), held in units.items()
+        if (unit_mib := applied.assignments[device].cut.unit_mib)
+    ]
+
+
+def _used_by(uid: str, readings: Readings | None) -> int | None:
+    if readings is None or readings.processes is None:
+        return None
+    own = [p.memory_mib for p in readings.processes if p.pod_uid == uid]
+    unidentified = any(process.program is None for process in readings.processes)
+    if None in own or (unidentified and not own):
+        return None
+    return sum(filter(None, own))

@@ -1,0 +1,93 @@
+"""Cut devices as their pools say, within what MPS and the kubelet can take. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from common.errors import UserError
+from common.model.device import Device
+from common.model.pools import Pool, pool_of
+from common.model.units import Cut
+
+LIST_LIMIT = 4 * 1024 * 1024  # bytes in one ListAndWatch message; over it, capacity reads 0
+_UNHEALTHY_ENTRY = 15  # beside the ID
+_TOPOLOGY = 6
+# A client's context counts against its limit. On an H200 it takes 514 MiB with all threads and
+# 156 MiB with a quarter, and under a limit of 256 MiB it could not be made.
+SMALLEST_MPS_MIB = 512
+
+
+def usable_mib(device: Device) -> int:
+    return device.memory_mib - device.reserved_mib
+
+
+def cut_of(pool: Pool, device: Device) -> Cut:
+    """It raises a UserError if this device cannot be cut so."""
+    name, usable = f"GPU {device.label} ({device.profile or device.model})", usable_mib(device)
+    if pool.mps and not device.mps_clients:
+        raise UserError(f"{name} has no MPS; leave it out of {pool.resource}")
+    if pool.unit_mib:
+        if usable < pool.unit_mib:
+            raise UserError(
+                f"{name} has {usable} MiB to give, less than one unit of {pool.resource}; "
+                "give a smaller memoryUnit, or leave the device out"
+            )
+        return Cut("memory", _memory_units(pool, device), pool.unit_mib, pool.mps)
+    if not pool.replicas:
+        return Cut()
+    if pool.mps and pool.replicas > (most := min(device.mps_clients, usable // SMALLEST_MPS_MIB)):
+        cause = f"MPS serves {device.mps_clients} clients there"
+        if most < device.mps_clients:
+            cause = f"{usable // pool.replicas} MiB is too small for a CUDA context"
+        raise UserError(
+            f"{name} cannot have {pool.replicas} MPS shares: {cause}; give at most {most}"
+        )
+    share = usable // pool.replicas or None
+    return Cut("replicas", pool.replicas, share, pool.mps, pool.one_per_container)
+
+
+def list_bytes(device: Device, cut: Cut) -> int:
+    """What the device adds to its resource's list when all its units are unhealthy."""
+    each = _UNHEALTHY_ENTRY + len(cut.stem(device.id))
+    each += 0 if device.numa_node is None else _TOPOLOGY
+    if cut.mode == "exclusive":
+        return each
+    longer_numbers = sum(cut.units - 10**digits for digits in range(1, len(str(cut.units))))
+    return cut.units * (each + len(":0")) + longer_numbers
+
+
+def require_fit(pools: Sequence[Pool], devices: Iterable[Device]) -> None:
+    """Raise a UserError unless these pools can be served on these devices."""
+    members: defaultdict[str, list[tuple[Pool, Device]]] = defaultdict(list)
+    for device in sorted(devices, key=lambda device: device.position):
+        if not device.partitioned and (pool := pool_of(device, pools)):
+            members[pool.resource_of(device)].append((pool, device))
+    for resource, pairs in members.items():
+        cuts = [(device, cut_of(pool, device)) for pool, device in pairs]
+        if len({(cut.mps, cut.mode == "memory" and cut.unit_mib) for _, cut in cuts}) > 1:
+            raise UserError(
+                f"pools of {resource} differ in mps or memoryUnit; give each its own name"
+            )
+        if (size := sum(list_bytes(*pair) for pair in cuts)) > LIST_LIMIT:
+            raise UserError(
+                f"{resource} would have {sum(cut.units for _, cut in cuts)} units, whose list of "
+                f"{size} bytes is over the kubelet's limit of {LIST_LIMIT}; {_remedy(pairs)}"
+            )
+
+
+def _memory_units(pool: Pool, device: Device) -> int:
+    return int(round(usable_mib(device) * pool.overcommit, 6) // (pool.unit_mib or 1))
+
+
+def _remedy(pairs: Sequence[tuple[Pool, Device]]) -> str:
+    def size_with(unit_mib: int) -> int:
+        counts = ((d, _memory_units(replace(pool, unit_mib=unit_mib), d)) for pool, d in pairs)
+        return sum(list_bytes(device, Cut("memory", count)) for device, count in counts)
+
+    unit_mib = pairs[0][0].unit_mib
+    if unit_mib is None:
+        return "give fewer replicas"
+    while size_with(unit_mib) > LIST_LIMIT:
+        unit_mib += 1
+    return f"the smallest memory unit that fits is {unit_mib}MiB"

@@ -1,0 +1,125 @@
+"""What a config would advertise, by the code that a node would run."""
+
+import dataclasses
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from common.config.foreign.nvidia import WHOLE
+from common.config.mig_wishes import parse_counts
+from common.config.settings import Settings
+from common.config.shelf import Shelf
+from common.config.sources import Reader, without_file
+from common.errors import UserError
+from common.model.device import Device
+from common.model.pools import pool_of
+from common.placement.capacity import fit_of
+from common.placement.cuts import cut_of, require_fit
+from common.text import printable
+from services.cli.output import table
+
+Report = dict[str, Any]
+
+
+def read_shelf(reader: Reader, file: Path | None) -> Shelf:
+    if file is None and reader.settings.given.isdisjoint(("memory_unit", "mig_strategy")):
+        raise UserError("no config is named; give a file, --memory-unit or --mig-strategy")
+    shelf = reader.read(file) if file else Shelf.of_one(without_file(reader.settings, WHOLE))
+    if shelf is None:
+        raise UserError(f"{file} holds no file; give a config, or a folder of them")
+    return shelf
+
+
+def check(
+    settings: Settings,
+    file: Path | None,
+    name: str | None,
+    request_mib: int | None,
+    node: str | None,
+    mig: str | None,
+) -> Report:
+    shelf = read_shelf(Reader(settings, None if name else node), file)
+    for other in () if name else shelf.configs:
+        shelf.get(other)
+    name = name or shelf.name_for(None, settings.default_config)
+    config = shelf.get(name)
+    found = _devices_of(settings, node) if node else _simulated(settings, mig)
+    devices = sorted((d for d in found if not d.partitioned), key=lambda device: device.position)
+    if request_mib and not devices:
+        raise UserError("--request needs GPUs to count on; give --simulate or --node")
+    require_fit(config.pools, devices)
+    members, rows = defaultdict(list), []
+    for device in devices:
+        pool = pool_of(device, config.pools)
+        resource, cut = (pool.resource_of(device), cut_of(pool, device)) if pool else (None, None)
+        if resource and cut:
+            members[resource].append((device, cut))
+        model = device.profile or device.model
+        rows.append({"label": device.label, "model": model, "resource": resource, "cut": cut})
+    idle = [
+        p.resource for p in config.pools if devices and p.devices and not any(map(p.picks, devices))
+    ]
+    report: Report = {
+        "name": name if shelf.follows_label else None,
+        "resources": {r: sum(cut.units for _, cut in pairs) for r, pairs in members.items()},
+        "devices": rows,
+        "warnings": [
+            *config.notes,
+            *(f"the pool of {resource} picks no device" for resource in idle),
+        ],
+    }
+    if request_mib:
+        fits = {r: fit_of(request_mib, pairs)._asdict() for r, pairs in members.items()}
+        report |= {"request_mib": request_mib, "fits": fits}
+    return report
+
+
+def in_words(report: Report) -> str:
+    parts = ["The config reads well. Give --simulate or --node to see what it advertises."]
+    if report["devices"]:
+        parts = [
+            table(("RESOURCE", "UNITS"), report["resources"].items()),
+            table(
+                ("GPU", "MODEL", "RESOURCE", "CUT"), (list(r.values()) for r in report["devices"])
+            ),
+        ]
+    lines = [
+        f"{resource}: {fit['pods']} pods of {report['request_mib']} MiB fit"
+        + (f", asking for {' or '.join(map(str, fit['units_each']))} each" if fit["pods"] else "")
+        + f"; limited by {fit['limited_by']}"
+        for resource, fit in report.get("fits", {}).items()
+    ]
+    lines += [f"warning: {warning}" for warning in report["warnings"]]
+    return "\n\n".join(filter(None, [*parts, "\n".join(map(printable, lines))]))
+
+
+def _devices_of(settings: Settings, node: str) -> list[Device]:
+    from common.store import keys
+    from services.cli.fleet_access import chosen_nodes, open_fleet
+
+    with open_fleet(settings, [node]) as fleet:
+        chosen_nodes(fleet, [node])
+        return list(fleet.read([node], keys.DEVICES)[node][keys.DEVICES].values())
+
+
+def _simulated(settings: Settings, mig: str | None) -> list[Device]:
+    from common.hardware.detect import find_backend, prepare_hardware
+    from common.hardware.simulator import actions
+    from common.hardware.simulator.machine import Machine
+
+    if not settings.simulate:
+        return []
+    counts = parse_counts(mig.replace(",", " ").split()) if mig else {}
+    with tempfile.TemporaryDirectory(prefix="microgpu") as folder:
+        settings = dataclasses.replace(settings, state_dir=Path(folder))
+        prepare_hardware(settings)
+        with Machine(settings.state_dir).change() as state:
+            for index, gpu in enumerate(state.gpus):
+                if counts and gpu.model.profiles:
+                    actions.partition(
+                        state, index, [p for p, n in counts.items() for _ in range(n)]
+                    )
+        backend = find_backend(settings)
+        backend.open()
+        return [d for index in range(backend.count()) for d in backend.inspect(index).devices]

@@ -1,0 +1,101 @@
+"""Commands that read a config."""
+
+from pathlib import Path
+
+import click
+
+from common.config import values
+from common.config.settings import Settings
+from common.errors import UserError
+from services.cli.options import output_option, with_settings
+from services.cli.output import as_json
+
+_file = click.argument("file", type=click.Path(path_type=Path), required=False)
+_name = click.option("--name", help="One of the file's named configs; for HAMi's, a node.")
+_TRANSLATION = ("default_config", "memory_unit", "mig_strategy", "shared_devices_allocation_policy")
+_REDIS = ("cluster_redis_url", "cluster_redis_password_file", "redis_url", "redis_password_file")
+
+
+@click.group()
+def config() -> None:
+    """Check a config, or turn another plugin's into ours."""
+
+
+@config.command()
+@_file
+@_name
+@click.option(
+    "--request", metavar="SIZE", help="Count the pods that need this much, as in 1500MiB."
+)
+@click.option("--node", help="Use this node's GPUs, in place of --simulate.")
+@click.option("--mig", metavar="PROFILES", help="Cut the simulated GPUs, as in 3g.20gb=1,1g.5gb=3.")
+@output_option
+@with_settings("simulate", *_TRANSLATION, *_REDIS, "state_dir", "node_name")
+def check(
+    settings: Settings,
+    output: str,
+    file: Path | None,
+    name: str | None,
+    request: str | None,
+    node: str | None,
+    mig: str | None,
+) -> None:
+    """Show what a config would advertise. It changes nothing.
+
+    Example: microgpu config check pools.yaml --simulate 1xrtx3090 --request 1500MiB
+    """
+    from services.cli import config_check
+
+    try:
+        request_mib = None if request is None else values.size_mib(request.strip())
+    except ValueError as error:
+        raise UserError(f"--request cannot be {(request or '')[:80]!r}: {error}") from error
+    report = config_check.check(settings, file, name, request_mib, node, mig)
+    click.echo(as_json(report) if output == "json" else config_check.in_words(report))
+
+
+@config.command()
+@_file
+@_name
+@click.option(
+    "--keep-renames", is_flag=True, help="Honour `rename` and `devices` of NVIDIA's file."
+)
+@click.option(
+    "-o", "--output", type=click.Choice(["yaml", "json"]), default="yaml", help="The form."
+)
+@with_settings(*_TRANSLATION)
+def convert(
+    settings: Settings, output: str, file: Path | None, name: str | None, keep_renames: bool
+) -> None:
+    """Print a config in our format. What it leaves out goes to standard error."""
+    import yaml
+
+    from common.config.pools_writer import as_document
+    from common.config.shelf import DEFAULT
+    from common.config.sources import Reader
+    from common.text import printable
+    from services.cli.config_check import read_shelf
+
+    shelf = read_shelf(Reader(settings, None, keep_renames), file)
+    named = shelf.follows_label and name is None
+    names = shelf.configs if named else [name or shelf.name_for(None, None)]
+    configs = {each if named else DEFAULT: shelf.get(each) for each in names}
+    for note in dict.fromkeys(note for config in configs.values() for note in config.notes):
+        click.echo(printable(f"warning: {note}"), err=True)
+    document = as_document(configs, shelf.default if named else None, named)
+    click.echo(
+        as_json(document)
+        if output == "json"
+        else yaml.safe_dump(document, sort_keys=False).rstrip()
+    )
+
+
+@config.command()
+def schema() -> None:
+    """Print the JSON Schema of our format, for editors."""
+    from importlib.resources import files
+
+    click.echo(files("common.config").joinpath("schema.json").read_text(), nl=False)
+
+
+COMMANDS = [config]

@@ -1,0 +1,70 @@
+"""Keep GPUs under MPS in the exclusive compute mode, and put back those that leave it.
+
+In any other mode, a client that misses the daemon runs on the GPU with no limit at all.
+"""
+
+import threading
+import time
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from services.mig.cutter import Cutter, CutterLost, SetModes
+from services.mig.desk import Desk, Scene
+from services.mig.state import WorkerState
+
+COMPUTE_MODE = "compute-mode"  # the owner of these holds
+RETRY_SECONDS = 30.0
+
+
+class ComputeModes:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._setting: threading.Thread | None = None
+        self._failure: str | None = None
+        self._failed_at = 0.0
+
+    def follow(self, state: WorkerState, scene: Scene) -> WorkerState:
+        """The state with a hold on each GPU whose mode is wrong. It never waits for the driver."""
+        under_mps = {id for id, entry in state.applied.assignments.items() if entry.cut.mps}
+        modes = {id: gpu.exclusive for id, gpu in scene.partitions.items() if not gpu.enabled}
+        wrong = {
+            id: id in under_mps
+            for id in under_mps.union(state.made_exclusive)
+            if modes.get(id) == (id not in under_mps)
+        }
+        # A pod from before our time would be locked out. After a reload, our own need the mode.
+        busy = set(scene.ledger.busy)
+        due = {
+            id: on
+            for id, on in wrong.items()
+            if id not in busy or (on and id in state.made_exclusive)
+        }
+        at_rest = self._desk.prober_has_looked and not (self._setting and self._setting.is_alive())
+        ours = {
+            id
+            for id in state.made_exclusive
+            if id in under_mps or modes.get(id) is not False or not at_rest
+        }
+        may_retry = self._failure is None or time.monotonic() - self._failed_at > RETRY_SECONDS
+        has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, due.keys())
+        if due and at_rest and may_retry and has_ledger and not state.lease:
+            ours |= due.keys()
+            self._setting = threading.Thread(target=self._set, args=(due,), daemon=True)
+            self._setting.start()
+        doing = self._failure or "its compute mode is being set"
+        reasons = {
+            id: doing if id in due else "its compute mode changes once it is free" for id in wrong
+        }
+        return replace(state, made_exclusive=tuple(sorted(ours))).with_holds(COMPUTE_MODE, reasons)
+
+    def _set(self, modes: dict[str, bool]) -> None:
+        desk = self._desk
+        with desk.cutting, closing(Cutter(desk.service.settings)) as cutter:
+            try:
+                trouble = cutter.run(SetModes(modes), lambda step: None).reason
+            except CutterLost as loss:
+                trouble = str(loss)
+        self._failure = f"its compute mode cannot be set: {trouble}" if trouble else None
+        self._failed_at = time.monotonic()
+        desk.ask_prober_to_look()

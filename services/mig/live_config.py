@@ -1,0 +1,120 @@
+"""Follow the config's source and the node's label, and keep the last good config."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from common.config.shelf import CONFIG_LABEL, Config, Shelf
+from common.config.sources import Reader, files_of, without_file
+from common.errors import UserError
+from common.model.pools import Pool
+from common.placement.cuts import require_fit
+from services.mig.desk import Desk, Scene
+
+STILL_SECONDS = 0.2  # an editor may be halfway through the file
+LABELS_SECONDS = 60.0  # a first start waits this long for the API server
+
+
+class LiveConfig:
+    def __init__(self, desk: Desk) -> None:
+        self.lacking: str | None = None  # why there is no config to serve
+        self._desk = desk
+        self._settings = desk.service.settings
+        self._started = time.monotonic()
+        self._read_as = self._seen_as = _stamp(self._settings.config)
+        self._seen_at = 0.0
+        self._source = self._read()
+        self._refusal: str | None = None
+
+    @property
+    def is_changing(self) -> bool:
+        return self._seen_as != self._read_as
+
+    def pools(self, scene: Scene, labels: Mapping[str, str] | None) -> tuple[Pool, ...]:
+        desk, source = self._desk, self._follow_source()
+        if labels is not None:
+            desk.update(lambda state: replace(state, config_label=labels.get(CONFIG_LABEL)))
+        needs_label = isinstance(source, Shelf) and source.follows_label and labels is None
+        self.lacking = refusal = None
+        if (
+            needs_label
+            and not desk.state.pools
+            and time.monotonic() - self._started < LABELS_SECONDS
+        ):
+            self.lacking = "the node's labels, which may choose its config, are being read"
+        elif scene.devices:
+            try:
+                self._adopt(source, scene)
+            except UserError as error:
+                refusal = str(error)
+        pools = desk.state.pools or ()
+        self._tell_of(refusal, has_fallback=bool(pools))
+        self._warn_of_idle(pools, scene)
+        return pools
+
+    def _follow_source(self) -> Shelf | UserError | None:
+        stamp, now = _stamp(self._settings.config), time.monotonic()
+        if stamp != self._seen_as:
+            self._seen_as, self._seen_at = stamp, now
+        elif self.is_changing and now - self._seen_at >= STILL_SECONDS:
+            self._read_as, self._source = stamp, self._read()
+        return self._source
+
+    def _read(self) -> Shelf | UserError | None:
+        settings = self._settings
+        try:
+            return (
+                Reader(settings, settings.node_name).read(settings.config)
+                if settings.config
+                else None
+            )
+        except UserError as error:
+            return error
+
+    def _adopt(self, source: Shelf | UserError | None, scene: Scene) -> None:
+        desk, state = self._desk, self._desk.state
+        if isinstance(source, UserError):
+            raise source.with_traceback(None)
+        name, config = self._choose(source, scene)
+        if (name, config.pools) != (state.config_name, state.pools):
+            require_fit(config.pools, scene.devices.values())
+            desk.update(lambda state: replace(state, pools=config.pools, config_name=name))
+            if state.pools:
+                desk.service.event("ConfigChanged", f"the config is now {name or 'a new one'}")
+        desk.service.warning("config notes", "; ".join(config.notes[:10]) or None)
+
+    def _choose(self, shelf: Shelf | None, scene: Scene) -> tuple[str | None, Config]:
+        if shelf is None:
+            return None, without_file(self._settings, scene.inventory.default_resource)
+        name = shelf.name_for(self._desk.state.config_label, self._settings.default_config)
+        return name if shelf.follows_label else None, shelf.get(name)
+
+    def _tell_of(self, refusal: str | None, has_fallback: bool) -> None:
+        service = self._desk.service
+        message = (
+            refusal and f"{refusal}; the last good config is in use" if has_fallback else refusal
+        )
+        (service.warning if has_fallback else service.problem)("config", message)
+        if message and message != self._refusal:
+            service.event("ConfigRefused", message, "warning")
+        if refusal and not has_fallback:
+            self.lacking = "the config is refused"
+        self._refusal = message
+
+    def _warn_of_idle(self, pools: tuple[Pool, ...], scene: Scene) -> None:
+        devices = [device for device in scene.devices.values() if not device.partitioned]
+        idle = [p.resource for p in pools if p.devices and not any(map(p.picks, devices))]
+        message = f"the config picks no device of this node for {', '.join(idle[:20])}"
+        self._desk.service.warning("pools", message if idle and devices else None)
+
+
+def _stamp(path: Path | None) -> object:
+    """Differs after any edit, and after the kubelet has swapped a ConfigMap's files."""
+    try:
+        files = [] if path is None else files_of(path) if path.is_dir() else [path]
+        stats = ((file.name, file.stat()) for file in files)
+        return [(name, stat.st_ino, stat.st_ctime_ns, stat.st_size) for name, stat in stats]
+    except (OSError, UserError) as error:
+        return str(error)

@@ -1,0 +1,107 @@
+"""Keep one device's daemon as the plan wants it, from a thread of its own."""
+
+import logging
+import threading
+from subprocess import Popen
+
+from common.hardware.backend import DriverError, Mps
+from common.model.device import Epoch
+from common.model.mps import MpsShare
+from common.process.service import Service
+
+log = logging.getLogger(__name__)
+
+PROBE_SECONDS = 10.0
+RETRY_SECONDS = 2.0
+
+Spec = tuple[Epoch, MpsShare | None]
+
+
+class Daemon:
+    """It never kills one: that would end the work of every client."""
+
+    def __init__(self, device: str, service: Service, mps: Mps, found: Spec | None) -> None:
+        """`found` is what an earlier process may have left running."""
+        self.trouble: str | None = None
+        self._device = device
+        self._service = service
+        self._mps = mps
+        self._wanted = self._running = found
+        self._answers = False
+        self._process: Popen[bytes] | None = None
+        self._due = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    @property
+    def serves(self) -> bool:
+        return self._answers and self._wanted is not None and self._running == self._wanted
+
+    @property
+    def is_over(self) -> bool:
+        return not self._thread.is_alive()
+
+    def want(self, spec: Spec | None) -> None:
+        if spec != self._wanted:
+            self._wanted = spec
+            self._due.set()
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        while self._wanted or self._running:
+            self._due.clear()
+            before = self.serves, self.trouble
+            try:
+                self._tend(self._wanted)
+                self.trouble = None
+            except (DriverError, OSError) as error:
+                self.trouble = f"MPS fails: {getattr(error, 'trouble', error)}"
+            if before != (self.serves, self.trouble):
+                self._service.wake()
+            if self._wanted or self._running:
+                self._due.wait(RETRY_SECONDS if self.trouble else PROBE_SECONDS)
+        self._service.wake()
+
+    def _tend(self, wanted: Spec | None) -> None:
+        alive = self._is_alive()
+        if alive and self._running not in (None, wanted):
+            self._answers = False
+            self._mps.quit(self._device)
+            if self._process:
+                self._await_end(self._process)
+            log.info("stopped the MPS daemon of %s", self._device)
+            alive = False
+        elif self._answers and not alive and self._running == wanted:
+            message = f"the MPS daemon of {self._device} ended, and its clients with it"
+            self._service.event("MpsDaemonEnded", message, "warning", device=self._device)
+        self._answers = alive
+        if not alive:
+            self._running = None
+        if wanted is None:
+            return
+        if not alive:
+            self._process = self._mps.start(self._device)
+            threading.Thread(target=self._watch, args=(self._process,), daemon=True).start()
+            log.info("started the MPS daemon of %s", self._device)
+        if self._running is None and wanted[1]:
+            self._mps.limit(self._device, wanted[1])
+        self._running, self._answers = wanted, True
+        self._mps.trim_logs(self._device)
+
+    def _is_alive(self) -> bool:
+        try:
+            self._mps.probe(self._device)
+        except DriverError:
+            if self._process and self._process.returncode is None:
+                self._answers = False
+                raise
+            return False
+        return True
+
+    def _await_end(self, process: Popen[bytes]) -> None:
+        if not self._due.wait(RETRY_SECONDS) and process.returncode is None:
+            raise DriverError("the daemon is waiting for its last client", "end that process")
+
+    def _watch(self, process: Popen[bytes]) -> None:
+        process.wait()
+        self._due.set()

@@ -1,0 +1,89 @@
+"""The mps service's loop."""
+
+import os
+from pathlib import Path
+
+from common.config.limits import require_socket_path
+from common.config.settings import Settings
+from common.hardware.detect import find_host, find_mps
+from common.model.holds import Holds
+from common.model.mps import MpsState
+from common.process.service import Service
+from common.statefile import StateFile
+from common.store import keys
+from services.mps.daemon import Daemon
+from services.mps.plan import Plan, next_plan
+
+INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.APPLIED, keys.HOLDS, keys.LEDGER)
+
+
+def check(settings: Settings) -> None:
+    require_socket_path(settings.state_dir / "mps/12345678/pipe/control_privileged", "--state-dir")
+
+
+def run(service: Service) -> None:
+    _open_to_all(Path("/dev/shm"))
+    service.loop(Keeper(service).step, follow=INPUT_KEYS)
+
+
+def _open_to_all(folder: Path) -> None:
+    """The kubelet makes a host path for root alone, and clients run as anyone."""
+    if folder.is_dir() and not folder.stat().st_mode & 0o002 and os.geteuid() == 0:
+        folder.chmod(0o1777)
+
+
+class Keeper:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._host = find_host(service.settings)
+        self._mps = find_mps(service.settings)
+        self._file = StateFile(service.settings.state_dir / "mps.json", Plan)
+        self._plan = plan = service.load(self._file)
+        self._holds: Holds | None = None
+        self._daemons = {
+            id: Daemon(id, service, self._mps, (plan.epoch, ceiling))
+            for id, ceiling in (plan.ceilings.items() if plan else ())
+            if plan
+        }
+
+    def step(self) -> None:
+        boot = self._host.boot_id()
+        try:
+            self._follow_inputs(boot)
+        finally:  # without Redis too
+            self._carry_out(boot)
+        daemons = sorted(self._daemons.items())
+        serving = tuple(id for id, daemon in daemons if daemon.serves)
+        troubles = {id: daemon.trouble for id, daemon in daemons if daemon.trouble}
+        self._service.warning("mps", "; ".join(sorted(set(troubles.values()))) or None)
+        self._service.store.publish(keys.MPS.holding(MpsState(boot, serving, troubles)))
+
+    def _follow_inputs(self, boot: str) -> None:
+        view = self._service.store.read(*INPUT_KEYS)
+        inventory, applied = view[keys.INVENTORY], view[keys.APPLIED]
+        devices, holds, ledger = view[keys.DEVICES], view[keys.HOLDS], view[keys.LEDGER]
+        # An absent key is a wipe, and no news.
+        if (
+            inventory
+            and devices
+            and applied
+            and ledger
+            and holds
+            and holds.is_news(self._holds, boot)
+        ):
+            self._holds = holds
+            self._plan = next_plan(self._plan, inventory.epoch, devices, applied, holds, ledger)
+            self._service.save(self._file, self._plan)
+
+    def _carry_out(self, boot: str) -> None:
+        plan = self._plan if self._plan and self._plan.epoch.boot == boot else None
+        wanted = (
+            {id: (plan.epoch, ceiling) for id, ceiling in plan.ceilings.items()} if plan else {}
+        )
+        for id, daemon in list(self._daemons.items()):
+            daemon.want(wanted.get(id))
+            if daemon.is_over:
+                del self._daemons[id]
+        for id in wanted.keys() - self._daemons.keys():
+            self._daemons[id] = Daemon(id, self._service, self._mps, None)
+            self._daemons[id].want(wanted[id])

@@ -1,0 +1,90 @@
+"""Pods that cannot work or that harm others, and what is to be done about each. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import NamedTuple
+
+from common.model.allocation import Allocation
+from common.model.device import Device
+from common.model.pods import ApiPod, PodName
+from common.model.pools import Applied
+from common.model.shares import Share
+
+GONE_SECONDS = 5.0  # a restored instance may come back under the same UUID
+MISFIT_SECONDS = 2.0
+OVER_SHARE_SECONDS = 10.0  # two readings
+START_ANEW = "delete it, so that it can start anew"
+
+
+class Finding(NamedTuple):
+    uid: str
+    name: PodName
+    kind: str
+    reason: str
+    remedy: str | None  # for a person; None if the pod is to be evicted
+    patience: float  # how long it must stand before anything is said or done
+    controller: str | None = None  # set if the successor may well end up the same
+
+
+def find_stranded(
+    pods: Mapping[str, ApiPod],
+    allocations: Mapping[str, Allocation],
+    vanished: Set[str],
+    resources: Set[str],
+    cleans_up: bool,
+) -> Iterator[Finding]:
+    """What a reboot or a driver reload leaves behind."""
+    lost = {a.pod_uid: a.device for a in allocations.values() if a.device in vanished}
+    for uid, pod in pods.items():
+        if pod.deleted or pod.terminating:
+            continue
+        remedy = None if cleans_up and pod.controller else START_ANEW
+        if pod.rejected and not resources.isdisjoint(pod.resources):
+            reason = "the kubelet had no healthy GPU for it, as when it starts before the agent"
+            yield Finding(
+                uid, pod.name, "PodRejected", f"cannot work: {reason}", remedy, GONE_SECONDS
+            )
+        elif uid in lost and not pod.finished:
+            reason = f"cannot work: its device {lost[uid]} no longer exists"
+            yield Finding(uid, pod.name, "PodLostDevice", reason, remedy, GONE_SECONDS)
+
+
+def find_misfits(
+    pods: Mapping[str, ApiPod], allocations: Iterable[Allocation], applied: Applied
+) -> Iterator[Finding]:
+    """Pods with a container that was given units of several devices, and so will never start."""
+    portions = defaultdict(list)
+    for entry in allocations:
+        now = applied.assignments.get(entry.device)
+        if now and now.cut.needs_one_device and now.cut.has(entry.device, entry.units[0]):
+            mib = len(entry.units) * (now.cut.unit_mib or 0)
+            portions[entry.pod_uid or "", entry.container, entry.resource].append(mib)
+    for (uid, container, _), sizes in portions.items():
+        pod = pods.get(uid)
+        if len(sizes) > 1 and pod and pod.pending and not (pod.terminating or pod.deleted):
+            reason = f"cannot start: no single GPU had the {sum(sizes)} MiB that {container} needs"
+            remedy = None if pod.controller else f"{START_ANEW} once one has"
+            yield Finding(
+                uid, pod.name, "PodDoesNotFit", reason, remedy, MISFIT_SECONDS, pod.controller
+            )
+
+
+def find_overuse(
+    pods: Mapping[str, ApiPod],
+    shares: Iterable[Share],
+    applied: Applied,
+    devices: Mapping[str, Device],
+) -> Iterator[Finding]:
+    for share in shares:
+        pod = pods.get(share.uid, ApiPod(share.pod))
+        if share.is_exceeded and share.device in devices and not (pod.terminating or pod.deleted):
+            reason = (
+                f"uses {share.used_mib} MiB of GPU {devices[share.device].label}, "
+                f"over its share of {share.allowed_mib} MiB"
+            )
+            evicts = applied.assignments[share.device].terms.evicts_over_share and share.uid in pods
+            remedy = None if evicts else "ask for more units, or make it use less"
+            patience = OVER_SHARE_SECONDS if evicts else 0
+            yield Finding(
+                share.uid, share.pod, "PodOverShare", reason, remedy, patience, pod.controller
+            )

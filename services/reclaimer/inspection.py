@@ -1,0 +1,52 @@
+"""Look over the node's pods each time that the ledger is new."""
+
+from collections.abc import Mapping
+
+from common.kube.api import ApiServer
+from common.model.allocation import Allocation
+from common.model.pods import ApiPod
+from common.model.shares import pod_shares
+from common.process.service import Service
+from common.store import keys
+from common.store.node import View
+from services.reclaimer.findings import find_misfits, find_overuse, find_stranded
+from services.reclaimer.rescue import Rescue
+
+
+class Inspection:
+    def __init__(self, service: Service, api: ApiServer | None) -> None:
+        self._service = service
+        self._rescue = Rescue(service, api)
+        # Only a device that we once saw can have vanished: another plugin's unit IDs name none.
+        self._once_seen: set[str] = set()
+
+    def follow(
+        self,
+        view: View,
+        pods: Mapping[str, ApiPod],
+        before: Mapping[str, Allocation],
+        allocations: Mapping[str, Allocation],
+        resources: frozenset[str],
+    ) -> None:
+        self._once_seen |= {entry.device for entry in before.values() if entry.state == "active"}
+        self._once_seen &= {entry.device for entry in allocations.values()}
+        inventory, applied, advertised = (
+            view[keys.INVENTORY],
+            view[keys.APPLIED],
+            view[keys.ADVERTISED],
+        )
+        if not (
+            inventory and inventory.driver_version and inventory.recut and applied and advertised
+        ):
+            return
+        devices, cleans_up = view[keys.DEVICES], self._service.settings.clean_up_pods
+        shares = pod_shares(allocations.values(), applied, view[keys.READINGS])
+        findings = [
+            *find_stranded(
+                pods, allocations, self._once_seen - devices.keys(), resources, cleans_up
+            ),
+            *find_misfits(pods, allocations.values(), applied),
+            *find_overuse(pods, shares, applied, devices),
+        ]
+        can_serve = any(n.healthy and n.registered for n in advertised.resources.values())
+        self._rescue.follow(findings, can_serve)

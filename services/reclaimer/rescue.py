@@ -1,0 +1,66 @@
+"""Tell each pod what was found, and evict those that are to go."""
+
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from common.kube.api import ApiError, ApiServer
+from common.kube.eviction import evict
+from common.process.service import Service
+from services.reclaimer.backoff import Backoff
+from services.reclaimer.findings import Finding
+
+EVICTION_GAP_SECONDS = 1.0
+RETRY_SECONDS = 30.0
+
+
+@dataclass
+class _Case:
+    since: float
+    told: bool = False
+    not_before: float = 0.0
+
+
+class Rescue:
+    def __init__(self, service: Service, api: ApiServer | None) -> None:
+        self._service = service
+        self._api = api
+        self._cases: dict[tuple[str, str], _Case] = {}
+        self._backoff = Backoff()
+        self._evicting: threading.Thread | None = None
+
+    def follow(self, findings: Iterable[Finding], can_serve: bool) -> None:
+        now, found = time.monotonic(), {(f.uid, f.kind): f for f in findings}
+        self._cases = {key: self._cases.get(key, _Case(now)) for key in found}
+        for key, finding in found.items():
+            case = self._cases[key]
+            if now - case.since < finding.patience:
+                continue
+            if not case.told:
+                case.told = True
+                remedy = finding.remedy or "it will be evicted"
+                self._tell(finding, finding.kind, f"{finding.name} {finding.reason}; {remedy}")
+            idle = self._evicting is None or not self._evicting.is_alive()
+            due = now >= case.not_before and self._backoff.allows(finding.controller, now)
+            # Only while GPUs are on offer, or its successor would fail in the same way.
+            if finding.remedy is None and can_serve and idle and due:
+                case.not_before = now + RETRY_SECONDS
+                self._backoff.note(finding.controller, now)
+                self._evicting = threading.Thread(target=self._evict, args=(finding,), daemon=True)
+                self._evicting.start()
+
+    def _evict(self, finding: Finding) -> None:
+        assert self._api, "only a pod that the API server has told of is to be evicted"
+        try:
+            if evict(self._api, finding.name, finding.uid, dry_run=False):
+                self._tell(finding, "Evicted", f"{finding.name} was evicted; it {finding.reason}")
+        except ApiError as error:
+            self._tell(finding, "EvictionBlocked", f"cannot evict {finding.name}: {error}")
+        time.sleep(EVICTION_GAP_SECONDS)
+
+    def _tell(self, finding: Finding, kind: str, message: str) -> None:
+        namespace, pod = finding.name
+        self._service.event(
+            kind, message, "warning", namespace=namespace, pod=pod, pod_uid=finding.uid
+        )

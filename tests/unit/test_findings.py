@@ -1,0 +1,57 @@
+from common.model.allocation import Allocation
+from common.model.pods import ApiPod, PodName
+from common.model.pools import Applied, Assignment
+from common.model.units import Cut
+from services.reclaimer.backoff import Backoff
+from services.reclaimer.findings import find_misfits, find_stranded
+from tests.support.records import EPOCH, NOW
+
+
+def test_only_pods_that_we_have_failed_are_stranded():
+    ours = frozenset({"r"})
+    pods = {
+        "rejected": ApiPod(PodName("d", "a"), finished=True, rejected=True, resources=ours),
+        "another plugin's": ApiPod(PodName("d", "b"), finished=True, rejected=True),
+        "lost": ApiPod(PodName("d", "c"), resources=ours),
+        "leaving": ApiPod(PodName("d", "d"), terminating=True, resources=ours),
+        "foreign unit": ApiPod(PodName("d", "e"), resources=ours),
+    }
+    allocations = {
+        uid: Allocation("r", device, (device,), "device-lost", *pods[uid].name, uid, "main", NOW)
+        for uid, device in {"lost": "MIG-1", "leaving": "MIG-2", "foreign unit": "GPU-0-7"}.items()
+    }
+    found = find_stranded(pods, allocations, {"MIG-1", "MIG-2"}, ours, False)
+    assert {pod.uid: pod.kind for pod in found} == {
+        "rejected": "PodRejected",
+        "lost": "PodLostDevice",
+    }
+
+
+def test_only_a_pod_that_has_not_started_is_taken_for_a_misfit():
+    cut = Cut("replicas", 4, 1000, mps=True)
+    applied = Applied(dict.fromkeys(("GPU-0", "GPU-1"), Assignment("r", EPOCH, cut)))
+    pods = {
+        "owned": ApiPod(PodName("d", "a"), pending=True, controller="set"),
+        "bare": ApiPod(PodName("d", "b"), pending=True),
+        "another plugin's": ApiPod(PodName("d", "c"), controller="set"),
+    }
+    allocations = [
+        Allocation("r", gpu, (f"{gpu}::{number}",), "active", *pod.name, uid, "main", NOW)
+        for number, (uid, pod) in enumerate(pods.items())
+        for gpu in applied.assignments
+    ]
+    found = find_misfits(pods, allocations, applied)
+    assert {finding.uid: finding.remedy is None for finding in found} == {
+        "owned": True,
+        "bare": False,
+    }
+
+
+def test_one_controllers_evictions_grow_apart_and_hold_up_no_other():
+    backoff, times = Backoff(), []
+    for now in range(1000):
+        if backoff.allows("a", now):
+            backoff.note("a", now)
+            times.append(now)
+    assert times == [0, 10, 30, 70, 150, 310, 610, 910]
+    assert backoff.allows("b", 911)

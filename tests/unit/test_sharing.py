@@ -1,0 +1,126 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from common.model.device import Inventory, Runtime
+from common.model.health import Health
+from common.model.holds import Hold, Holds
+from common.model.mps import MpsState
+from common.model.pools import Applied, Assignment, Terms
+from common.model.units import Cut
+from common.placement.cuts import list_bytes
+from services.plugin.calls import _device_list
+from services.plugin.inputs import Inputs
+from services.plugin.offer import Lot, build_offer
+from services.plugin.preference import prefer
+from services.plugin.refusals import portions_of, why_never, why_not_yet
+from tests.support.records import EPOCH, NOW, by_id, gpu
+
+DEVICES = by_id(*(gpu(index, mps_clients=2) for index in range(3)))
+MEMORY, REPLICAS = Cut("memory", 10, 100), Cut("replicas", 10, 100)
+
+
+def offer_of(cut, packs=False, holds=(), **fields):
+    inputs = Inputs(
+        Inventory(EPOCH, "r", Runtime("VISIBLE", "/run/devices")),
+        DEVICES,
+        dict.fromkeys(DEVICES, Health("healthy", NOW)),
+        Applied(dict.fromkeys(DEVICES, Assignment("r", EPOCH, cut, Terms(packs)))),
+        Holds(EPOCH.boot, 1.0, holds),
+        init_units=(),
+        mps=MpsState(EPOCH.boot, tuple(DEVICES)),
+    )
+    return build_offer(replace(inputs, **fields), EPOCH.boot)
+
+
+def units(cut, *counts):
+    """So many of each GPU."""
+    return [u for id, n in zip(DEVICES, counts, strict=False) for u in list(cut.unit_ids(id))[:n]]
+
+
+def chosen(offer, available, size, required=()):
+    picks = prefer(offer, "r", available, required, size)
+    assert len(set(picks)) == size
+    assert set(required) <= set(picks) <= set(available)
+    return Counter(DEVICES[offer.device_of(unit)].index for unit in picks)
+
+
+@pytest.mark.parametrize(
+    ("cut", "packs", "size", "expected"),
+    [
+        (MEMORY, True, 4, {2: 4}),
+        (MEMORY, True, 6, {0: 6}),
+        (MEMORY, False, 2, {0: 2}),
+        (MEMORY, True, 10, {1: 3, 2: 5, 0: 2}),
+        (REPLICAS, False, 1, {0: 1}),
+        (REPLICAS, False, 6, {0: 5, 2: 1}),
+        (REPLICAS, True, 4, {1: 3, 2: 1}),
+    ],
+)
+def test_where_a_request_goes(cut, packs, size, expected):
+    assert chosen(offer_of(cut, packs), units(cut, 9, 3, 5), size) == expected
+
+
+@given(st.lists(st.integers(0, 10), min_size=3, max_size=3), st.integers(1, 12), st.booleans())
+def test_a_request_is_refused_exactly_if_no_gpu_holds_it(free, size, packs):
+    if size <= sum(free):
+        offer = offer_of(MEMORY, packs)
+        picks = prefer(offer, "r", units(MEMORY, *free), [], size)
+        assert len(set(picks)) == size
+        refusal = why_never("r", portions_of(offer, "r", offer.device_of.group(picks)))
+        assert bool(refusal) == (size > max(free))
+
+
+def test_an_init_containers_units_decide_the_gpu():
+    available = units(MEMORY, 9, 3, 5)
+    assert chosen(offer_of(MEMORY, True), available, 3, available[:1]) == {0: 3}
+
+
+def test_a_hold_leaves_only_an_init_containers_units_listed():
+    pinned = tuple(units(MEMORY, 2))
+    offer = offer_of(MEMORY, holds=(Hold("GPU-0", "cordon", "why", NOW),), init_units=pinned)
+    assert tuple(id for id, healthy in offer.lots["r"]["GPU-0"].units() if healthy) == pinned
+    assert offer.effective_holds == {}
+    assert chosen(offer, units(MEMORY, 10, 3), 2) == {1: 2}
+
+
+def test_mps_takes_no_more_clients_than_it_serves_and_lets_its_own_restart():
+    cut = Cut("memory", 10, 600, mps=True)
+    first, second, third = units(cut, 3)
+    offer = offer_of(cut, True, mps_clients={"GPU-0": (first, second, third)})
+    assert chosen(offer, units(cut, 7, 10), 1) == {1: 1}
+
+    def refusal(unit):
+        return why_not_yet(offer, *portions_of(offer, "r", {"GPU-0": [unit]}))
+
+    assert (refusal(first), refusal(second)) == (None, None)
+    assert "all 2 clients" in refusal(third)
+
+
+@pytest.mark.parametrize(
+    ("cut", "count", "reason"),
+    [
+        (replace(REPLICAS, one_per_container=True), 2, "only one r, not 2"),
+        (
+            replace(MEMORY, mps=True),
+            5,
+            "500 MiB is too small for a CUDA context; ask for at least 6",
+        ),
+    ],
+)
+def test_what_else_is_refused(cut, count, reason):
+    portions = portions_of(offer_of(cut), "r", {"GPU-0": units(cut, count)})
+    assert reason in why_never("r", portions)
+
+
+@pytest.mark.parametrize(
+    "cut", [Cut(), REPLICAS, MEMORY, Cut("memory", 1001, 1), Cut("replicas", 1)]
+)
+@pytest.mark.parametrize("numa_node", [None, 1])
+def test_the_size_of_a_list_is_foretold_to_the_byte(cut, numa_node):
+    device = gpu(0, numa_node=numa_node)
+    sent = _device_list([Lot(device, cut, Terms(), False, frozenset())])
+    assert sent.ByteSize() == list_bytes(device, cut)
