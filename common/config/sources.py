@@ -76,15 +76,17 @@ class Reader:
 
     def _manifests(self, path: Path, documents: list[Item]) -> Shelf:
         def of_kind(name: str) -> list[Item]:
-            return [d for d in documents if (kind := d.at("kind")) and kind.text() == name]
+            return [d for d in documents if (kind := d.at("kind")) and kind.text().lower() == name]
 
-        for daemon_set in of_kind("DaemonSet"):
+        for daemon_set in of_kind("daemonset"):
             if config := gpushare.translate(daemon_set):
                 return Shelf.of_one(config)
-        maps = [data for document in of_kind("ConfigMap") if (data := document.at("data"))]
+        maps = [data for document in of_kind("configmap") if (data := document.at("data"))]
         maps = [m for m in maps if m.at("config.json")] or maps  # HAMi's, among its others
         if len(maps) != 1:
-            raise UserError(f"{path} holds {len(maps)} ConfigMaps with data; give exactly one")
+            raise UserError(
+                f"{path} holds {len(maps)} of kind ConfigMap with data; give exactly one"
+            )
         return self._embedded(maps[0])
 
     def _helm_values(self, values: Item) -> Shelf:

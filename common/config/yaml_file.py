@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -47,9 +46,13 @@ class Item:
         """As it stands, even if empty."""
         if not isinstance(self.node, yaml.ScalarNode):
             raise self.error("give a single value here")
-        if re.search(r"[\x00\ud800-\udfff]", self.node.value):
+        try:  # JSON writes some characters as two escapes, which YAML leaves apart
+            text: str = self.node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
             raise self.error("this value has an escape that stands for no character; remove it")
-        return str(self.node.value)
+        return text
 
     def mentions(self, word: str) -> bool:
         return isinstance(self.node, yaml.ScalarNode) and word in self.node.value
@@ -66,7 +69,8 @@ class Item:
             raise self.error(str(error)) from error
 
     def number(self, least: int, most: int) -> int:
-        return self.parsed(values.whole_number(least, most))
+        parse = values.whole_number(least, most)
+        return self.parsed(lambda text: parse(text.removesuffix(".0")))
 
     def boolean(self) -> bool:
         return self.parsed(values.boolean)

@@ -1,7 +1,7 @@
-"""Choose units of shared devices, in time linear in their number. Pure."""
+"""How many free units to take of each shared device. Pure."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -9,34 +9,33 @@ class Stock(NamedTuple):
     """One device's units, as the kubelet offers them for one container."""
 
     total: int
-    free: Sequence[str]
-    required: Sequence[str] = ()  # an init container's, which are used again
+    free: int
+    required: int = 0  # an init container's, which are used again
 
 
-def on_one_device(stocks: Sequence[Stock], size: int, packs: bool) -> list[str] | None:
-    """From the fullest device with room, or else the emptiest. None if no single one has room."""
-    bound = [stock for stock in stocks if stock.required]
-    roomy = [s for s in bound or stocks if len(s.required) + len(s.free) >= size]
+def on_one_device(stocks: Mapping[str, Stock], size: int, packs: bool) -> dict[str, int] | None:
+    """The fullest device with room, or else the emptiest. None if no single one has room."""
+    bound = [id for id, stock in stocks.items() if stock.required]
+    roomy = [id for id in bound or stocks if stocks[id].required + stocks[id].free >= size]
     if not roomy or len(bound) > 1:
         return None
-    stock = (min if packs else max)(roomy, key=lambda stock: len(stock.free))
-    return [*stock.required, *stock.free][:size]
+    id = (min if packs else max)(roomy, key=lambda id: stocks[id].free)
+    return {id: max(0, size - stocks[id].required)}
 
 
-def one_by_one(stocks: Sequence[Stock], size: int, packs: bool) -> list[str]:
-    """Each from the device with the most units taken, or else the fewest."""
-    chosen = [unit for stock in stocks for unit in stock.required]
-    step = -1 if packs else 1
+def one_by_one(stocks: Mapping[str, Stock], size: int, packs: bool) -> dict[str, int]:
+    """Each unit from the device with the most taken, or else the fewest."""
+    step, counts = -1 if packs else 1, {}
     turns = [
-        (step * (stock.total - len(stock.free)), 0, position)
-        for position, stock in enumerate(stocks)
+        (step * (stock.total - stock.free), 0, position, id)
+        for position, (id, stock) in enumerate(stocks.items())
         if stock.free
     ]
     heapq.heapify(turns)
-    while turns and len(chosen) < size:
-        load, picked, position = heapq.heappop(turns)
-        free = stocks[position].free
-        chosen.append(free[picked])
-        if picked + 1 < len(free):
-            heapq.heappush(turns, (load + step, picked + 1, position))
-    return chosen
+    missing = size - sum(stock.required for stock in stocks.values())
+    while turns and missing > 0:
+        load, picked, position, id = heapq.heappop(turns)
+        counts[id], missing = picked + 1, missing - 1
+        if counts[id] < stocks[id].free:
+            heapq.heappush(turns, (load + step, picked + 1, position, id))
+    return counts

@@ -85,7 +85,7 @@ class Calls:
         response = pb.PreferredAllocationResponse()
         for wish in request.container_requests:
             try:
-                available, required = wish.available_deviceIDs, list(wish.must_include_deviceIDs)
+                available, required = wish.available_deviceIDs[:], wish.must_include_deviceIDs[:]
                 chosen = prefer(
                     self._offer, self._resource, available, required, wish.allocation_size
                 )

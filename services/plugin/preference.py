@@ -1,49 +1,53 @@
-"""Answer GetPreferredAllocation for one container. Pure."""
+"""Answer GetPreferredAllocation for one container, in time linear in the request. Pure."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from common.placement.shared import Stock, on_one_device, one_by_one
 from common.placement.topology import best_connected
 from services.plugin.offer import Lot, Offer
 
 
+class _FreeUnits:
+    """Searched as one text, which for thousands of IDs is several times faster than a loop."""
+
+    def __init__(self, units: Iterable[str]) -> None:
+        self._text = "\n" + ":\n".join(units) + ":"
+
+    def count(self, lot: Lot) -> int:
+        return self._text.count(f"\n{lot.cut.stem(lot.device.id)}:")
+
+    def take(self, lot: Lot, count: int) -> list[str]:
+        stem = re.escape(lot.cut.stem(lot.device.id))
+        return re.findall(rf"\n({stem}(?::[0-9]+)?):", self._text)[:count]
+
+
 def prefer(
-    offer: Offer, resource: str, available: Iterable[str], required: Sequence[str], size: int
+    offer: Offer, resource: str, available: Sequence[str], required: Sequence[str], size: int
 ) -> list[str]:
     # In our order, since the kubelet's varies; and without units that it has yet to withdraw.
-    lots = [lot for lot in offer.lots.get(resource, {}).values() if lot.serves]
-    if all(lot.cut.mode == "exclusive" for lot in lots):
+    lots = {id: lot for id, lot in offer.lots.get(resource, {}).items() if lot.serves}
+    if all(lot.cut.mode == "exclusive" for lot in lots.values()):
         offered = set(available)
-        whole = [lot.device.id for lot in lots if lot.device.id in offered]
-        return best_connected(whole, required, size, offer.links)
+        return best_connected([id for id in lots if id in offered], required, size, offer.links)
 
-    stocks, packs = _stocks(lots, available, required), any(lot.terms.packs for lot in lots)
-    if not lots[0].cut.needs_one_device:
+    free = _FreeUnits(set(available).difference(required) if required else available)
+    bound = Counter(map(offer.device_of, required))
+    stocks = {id: Stock(lot.cut.units, free.count(lot), bound[id]) for id, lot in lots.items()}
+    counts = _counts(offer, lots, stocks, size)
+    return [*required, *(unit for id, n in counts.items() for unit in free.take(lots[id], n))]
+
+
+def _counts(
+    offer: Offer, lots: Mapping[str, Lot], stocks: Mapping[str, Stock], size: int
+) -> dict[str, int]:
+    packs = any(lot.terms.packs for lot in lots.values())
+    if not any(lot.cut.needs_one_device for lot in lots.values()):
         return one_by_one(stocks, size, packs)
     clients = offer.inputs.mps_clients
-    with_room = [
-        stock
-        for lot, stock in zip(lots, stocks, strict=True)
-        if stock.required
-        or not lot.cut.mps
-        or len(clients.get(lot.device.id, ())) < lot.device.mps_clients
-    ]
-    chosen = on_one_device(with_room, size, packs) or on_one_device(stocks, size, packs)
+    full = {id for id in clients if id in lots and len(clients[id]) >= lots[id].device.mps_clients}
+    with_room = {id: stock for id, stock in stocks.items() if stock.required or id not in full}
+    counts = on_one_device(with_room, size, packs) or on_one_device(stocks, size, packs)
     # If no device holds it, the container will be refused. Until then it blocks the least room.
-    return chosen or one_by_one(stocks, size, packs=True)
-
-
-def _stocks(lots: Sequence[Lot], available: Iterable[str], required: Sequence[str]) -> list[Stock]:
-    if taken := set(required):
-        available = (unit for unit in available if unit not in taken)
-    free, bound = _by_stem(available), _by_stem(required)
-    stems = ((lot.cut.units, lot.cut.stem(lot.device.id)) for lot in lots)
-    return [Stock(total, free[stem], bound[stem]) for total, stem in stems]
-
-
-def _by_stem(units: Iterable[str]) -> defaultdict[str, list[str]]:
-    groups = defaultdict(list)
-    for unit in units:
-        groups[unit.rpartition(":")[0] or unit].append(unit)
-    return groups
+    return counts or one_by_one(stocks, size, packs=True)

@@ -92,9 +92,9 @@ def test_a_pod_over_its_share_gets_a_metric_and_an_event(node):
 
     def metrics():
         lines = node.get("/metrics")[1].splitlines()
-        return [line.partition("pod=")[2] for line in lines if line.startswith("microgpu_pod_over")]
+        return {line.partition("pod=")[2] for line in lines if line.startswith("microgpu_pod_over")}
 
-    wait_until_equal(metrics, ['"greedy"} 1.0', '"modest"} 0.0'])
+    wait_until_equal(metrics, {'"greedy"} 1.0', '"modest"} 0.0'})
 
 
 def test_an_mps_container_gets_limits_by_its_units_and_never_starts_without_the_daemon(node):
