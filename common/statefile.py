@@ -21,14 +21,17 @@ class _Envelope(msgspec.Struct):
     data: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def write_atomically(path: Path, content: bytes, mode: int = 0o644) -> None:
+def write_atomically(path: Path, content: bytes, mode: int = 0o644, synced: bool = True) -> None:
     # The dot and the suffix keep readers of `*.json` away from a half-written file.
     draft = path.with_name(f".{path.name}.tmp")
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
+        if synced:
+            os.fsync(file.fileno())
     draft.replace(path)
+    if not synced:
+        return
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -63,7 +66,8 @@ def _open_envelope(path: Path) -> _Envelope:
 class StateFile(Generic[T]):
     """One record with a format version, and one writer."""
 
-    def __init__(self, path: Path, kind: type[T]) -> None:
+    def __init__(self, path: Path, kind: type[T], outlasts_boot: bool = True) -> None:
+        self._synced = outlasts_boot
         self.path = path
         self.damage: str | None = None
         self._kind = kind
@@ -83,5 +87,6 @@ class StateFile(Generic[T]):
     def save(self, record: T) -> None:
         """Write the record, unless the file already holds it."""
         if record != self._saved or not self.path.exists():
-            write_atomically(self.path, msgspec.json.encode({"format": FORMAT, "data": record}))
+            content = msgspec.json.encode({"format": FORMAT, "data": record})
+            write_atomically(self.path, content, synced=self._synced)
             self._saved = record

@@ -1,6 +1,14 @@
-"""Users' text on a terminal or in a log."""
+"""Text on a terminal or in a log."""
 
 
 def printable(text: str) -> str:
     """Escape control characters, so that the text forges no line and drives no terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def span(seconds: float) -> str:
+    """Exactly, in the largest unit that divides it."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds and seconds % length == 0:
+            return f"{seconds // length:g}{unit}"
+    return f"{seconds:g}s"

@@ -3,9 +3,11 @@
 import re
 
 from common.config import values
+from common.config.health_rules import read_rules
 from common.config.shelf import DEFAULT, Config, Shelf
 from common.config.yaml_file import Item
 from common.errors import NewerFormat, UserError
+from common.model.health import RuleChange
 from common.model.pools import PROFILE, Pool, Terms
 
 VERSION = 1
@@ -34,16 +36,19 @@ def read_shelf(document: Item) -> Shelf:
         if re.fullmatch(r"[2-9]|[1-9][0-9]+", version):
             raise NewerFormat(str(document.path), version[:80], VERSION)
         raise given.error(f"unknown version {version[:80]!r}; give {VERSION}")
-    fields = document.fields(required=("version",), optional=("pools", "configs", "default"))
+    fields = document.fields(
+        required=("version",), optional=("pools", "configs", "default", "health")
+    )
     fields["version"].text()
     named = fields["configs"].entries() if "configs" in fields else {}
-    configs = {name: _named_config(item) for name, item in named.items()}
-    if "pools" in fields:
+    health = read_rules(fields["health"]) if "health" in fields else {}
+    configs = {name: _named_config(item, health) for name, item in named.items()}
+    if "pools" in fields or ("health" in fields and not named):
         if DEFAULT in configs:
             raise fields["pools"].error(
                 f"these pools are the config {DEFAULT}; keep one of the two"
             )
-        configs[DEFAULT] = _config(fields)
+        configs[DEFAULT] = _config(fields, health)
     if not configs:
         raise document.error("the key pools is missing; add it")
     default = fields["default"].text() if "default" in fields else None
@@ -62,15 +67,26 @@ def resource_name(text: str) -> str:
     return text
 
 
-def _named_config(item: Item) -> Config | UserError:
+def _named_config(item: Item, health: dict[str, RuleChange]) -> Config | UserError:
     try:
-        return _config(item.fields(required=("pools",)))
+        fields = item.fields(required=("pools",), optional=("health",))
+        return _config(
+            fields, health | (read_rules(fields["health"]) if "health" in fields else {})
+        )
     except UserError as error:
         return error
 
 
-def _config(fields: dict[str, Item]) -> Config:
-    return Config(tuple(_pool(item) for item in fields["pools"].items()))
+def _config(fields: dict[str, Item], health: dict[str, RuleChange]) -> Config:
+    items = fields["pools"].items() if "pools" in fields else []
+    pools = tuple(map(_pool, items))
+    kinds: dict[str, tuple[bool, int | None]] = {}
+    for item, pool in zip(items, pools, strict=True):
+        if kinds.setdefault(pool.resource, (pool.mps, pool.unit_mib)) != (pool.mps, pool.unit_mib):
+            raise item.error(
+                f"pools of {pool.resource} differ in mps or memoryUnit; give each its own name"
+            )
+    return Config(pools, health=health)
 
 
 def _pool(item: Item) -> Pool:

@@ -3,16 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
+from common.config.health_rules import write_rule
 from common.config.pools_file import VERSION
 from common.config.shelf import DEFAULT, Config
 from common.model.pools import Pool
 
 
 def as_document(configs: Mapping[str, Config], default: str | None, named: bool) -> dict[str, Any]:
-    bodies = {name: {"pools": [_pool(p) for p in config.pools]} for name, config in configs.items()}
+    bodies = {name: _body(config) for name, config in configs.items()}
     if not named:
         return {"version": VERSION, **bodies[default or DEFAULT]}
     return {"version": VERSION, **({"default": default} if default else {}), "configs": bodies}
+
+
+def _body(config: Config) -> dict[str, Any]:
+    health = {code: write_rule(change) for code, change in config.health.items()}
+    parts = {"pools": [_pool(pool) for pool in config.pools], "health": health}
+    return {key: part for key, part in parts.items() if part}
 
 
 def _pool(pool: Pool) -> dict[str, Any]:

@@ -29,6 +29,9 @@ def _option(
     return field(default=default, metadata={"option": Option(variable, parse, help, shown)})
 
 
+_HOST_PROGRAMS = ("Xorg", "Xwayland", "gnome-shell", "nv-hostengine")
+
+
 @dataclass(frozen=True)
 class Settings:
     # fmt: off
@@ -135,6 +138,30 @@ class Settings:
     clean_up_pods: bool = _option(
         "CLEAN_UP_PODS", False, values.boolean,
         "Evict a controller's pods that the kubelet refused, or whose instance is gone.")
+    auto_reset: str = _option(
+        "AUTO_RESET", "off", values.automation,
+        "Reset an idle GPU that needs it: off, report or on.")
+    auto_evict: str = _option(
+        "AUTO_EVICT", "off", values.automation,
+        "Evict a controller's pods from a dead GPU: off, report or on.")
+    resets_per_day: int = _option(
+        "RESETS_PER_DAY", 2, values.whole_number(1, 100),
+        "Automatic resets of one GPU in 24 hours, after which it is isolated.")
+    fleet_resets_per_hour: int = _option(
+        "FLEET_RESETS_PER_HOUR", 5, values.whole_number(1, 10000),
+        "Automatic resets on all nodes together.")
+    fleet_evictions_per_hour: int = _option(
+        "FLEET_EVICTIONS_PER_HOUR", 50, values.whole_number(1, 10000),
+        "Evictions from dead GPUs on all nodes together.")
+    disable_healthchecks: tuple[str, ...] = _option(
+        "DP_DISABLE_HEALTHCHECKS", (), values.health_checks,
+        "XIDs or other signals to ignore, with commas; or xids, or all.", "none")
+    enable_healthchecks: tuple[str, ...] = _option(
+        "DP_ENABLE_HEALTHCHECKS", (), values.health_checks,
+        "XIDs that withdraw a GPU whatever else is said, with commas; or all.", "none")
+    host_programs: tuple[str, ...] = _option(
+        "HOST_PROGRAMS", _HOST_PROGRAMS, values.names,
+        "The host's programs that may use a GPU without being leftovers.", ",".join(_HOST_PROGRAMS))
     log_format: str = _option(
         "LOG_FORMAT", "text", values.one_of("text", "json"),
         "text or json.")

@@ -1,10 +1,11 @@
 """The configs that one source holds, and which of them a node gets."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from common.errors import UserError
+from common.model.health import RuleChange
 from common.model.pools import Pool
 
 CONFIG_LABEL = "nvidia.com/device-plugin.config"
@@ -13,8 +14,9 @@ DEFAULT = "default"
 
 @dataclass(frozen=True)
 class Config:
-    pools: tuple[Pool, ...]
+    pools: tuple[Pool, ...]  # none: those of a node without a config
     notes: tuple[str, ...] = ()  # what its source asks for, and we do not honour
+    health: dict[str, RuleChange] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

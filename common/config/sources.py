@@ -48,7 +48,7 @@ class Reader:
             return self._file(path, read_documents(path))
         files = files_of(path)
         _require_small(path, len(files), sum(file.stat().st_size for file in files))
-        entries = {file.name: functools.partial(read_documents, file) for file in files}
+        entries = {file.name: functools.partial(_whole_file, file) for file in files}
         return self._entries(path, entries) if files else None
 
     def _file(self, path: Path, documents: list[Item]) -> Shelf:
@@ -59,12 +59,12 @@ class Reader:
         (document,) = documents
         keys = document.entries().keys()
         folded, version = {key.lower() for key in keys}, document.at("version")
-        if not keys.isdisjoint(("pools", "configs")):
+        if not keys.isdisjoint(("pools", "configs", "health")):
             return pools_file.read_shelf(document)
         if "mig-configs" in keys:
             raise document.error("this is a mig-parted file; give it as MIG_CONFIG_FILE")
         if "nodeconfig" in folded:
-            return hami.translate(document, self.node)
+            return hami.translate(document, self.node, None)
         if folded & {"flags", "sharing", "imex"} or (version and version.text().startswith("v")):
             return Shelf.of_one(self._nvidia(document))
         if version is None and keys & _HELM_KEYS:
@@ -90,9 +90,14 @@ class Reader:
         return self._embedded(maps[0])
 
     def _helm_values(self, values: Item) -> Shelf:
-        if text := values.at("devicePlugin", "nodeConfiguration", "config"):  # HAMi's chart
-            return self._file(values.path, text.embedded())
+        text = values.at("devicePlugin", "nodeConfiguration", "config")
+        if text or values.at("devicePlugin", "deviceSplitCount"):  # HAMi's chart
+            return hami.translate(
+                next(iter(text.embedded()), None) if text else None, self.node, values
+            )
         config = values.at("config") or values.at("devicePlugin", "config")
+        if config:
+            config.fields((), ("name", "map", "data", "default", "create", "fallbackStrategies"))
         reader = replace(self, chart=nvidia.chart_flags(values))
         texts = config and (config.at("map") or config.at("data"))
         if config and texts:
@@ -100,7 +105,9 @@ class Reader:
             return replace(reader._embedded(texts), default=default.text() if default else None)
         if config and (name := config.at("name")):
             raise name.error(f"the configs are in the ConfigMap {name.text()[:80]}; give that")
-        return Shelf.of_one(reader._nvidia(None))
+        whole = reader._nvidia(None)
+        note = "these Helm values hold no config, so no GPU is shared"
+        return Shelf.of_one(replace(whole, notes=(*whole.notes, note)))
 
     def _embedded(self, texts: Item) -> Shelf:
         items = texts.entries()
@@ -134,6 +141,13 @@ class Reader:
                 default or (shelf.default if shelf.follows_label else None),
             )
         return Shelf(configs, default)
+
+
+def _whole_file(path: Path, most_values: int) -> list[Item]:
+    """An empty one is more likely cut short than meant as NVIDIA's defaults."""
+    if documents := read_documents(path, most_values):
+        return documents
+    raise UserError(f"{path} is empty; give a config, or `version: v1` for NVIDIA's defaults")
 
 
 def _require_small(path: Path, count: int, size: int) -> None:

@@ -48,6 +48,25 @@ def size_mib(text: str) -> int:
     return int(mib)
 
 
+def duration(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]{1,3})?)\s*([smhd]?)", text.lower())
+    value = float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1) if match else -1
+    if not 0 <= value <= 366 * 86400:
+        raise ValueError("give a time of up to 366 days, as in 30s, 10m, 2h or 7d")
+    return value
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, (item.strip() for item in text.split(","))))
+
+
+def health_checks(text: str) -> tuple[str, ...]:
+    """As NVIDIA's plugin reads them: in any case, and passing over what it does not know."""
+    return tuple(
+        f"xid-{int(n)}" if re.fullmatch("[0-9]{1,4}", n) else n.lower() for n in names(text)
+    )
+
+
 def factor(text: str) -> float:
     if not (re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?", text) and 1 <= float(text) <= 100):
         raise ValueError("give a factor from 1 to 100, as in 1.5")
@@ -77,6 +96,11 @@ def one_of(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def automation(text: str) -> str:
+    synonyms = {"true": "on", "false": "off"}
+    return one_of("off", "report", "on")(synonyms.get(text.lower(), text))
 
 
 def list_strategies(text: str) -> tuple[str, ...]:

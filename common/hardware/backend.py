@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from subprocess import Popen
-from typing import Literal, Protocol
+from typing import Protocol
 
 from common.model.device import Device, DeviceNode, Runtime
-from common.model.health import Fault, Trouble
+from common.model.health import Signal, Trouble
 from common.model.mps import MpsShare
 from common.model.partition import Partitioning
 from common.model.readings import Readings
@@ -16,9 +16,9 @@ from common.placement.mig_steps import Step
 class DriverError(Exception):
     """A call failed. The trouble says what that means, and what to do."""
 
-    def __init__(self, reason: str, next_action: str, needs_recovery: bool = False) -> None:
+    def __init__(self, reason: str, next_action: str, signal: str | None = None) -> None:
         super().__init__(reason)
-        self.trouble = Trouble(reason, next_action, needs_recovery)
+        self.trouble = Trouble(reason, next_action, signal)
 
 
 class StaleLibrary(DriverError):
@@ -29,13 +29,22 @@ class ModePending(DriverError):
     """The new mode is set, and takes effect only after what the trouble names."""
 
 
+class Signs(Record, frozen=True):
+    """What one look tells of a card's health, by signal. What it does not support is absent."""
+
+    needs_recovery: bool | None = None  # the driver's own word, where it has one
+    conditions: dict[str, str] = {}  # each with its detail, if it has any
+    counters: dict[str, int] = {}  # a rise is an event
+    gauges: dict[str, int] = {}  # a fall below the highest is a condition
+
+
 class Card(Record, frozen=True):
     """One look at one physical device."""
 
     devices: tuple[Device, ...]  # itself, then its instances
     nodes: dict[str, tuple[DeviceNode, ...]]
     readings: dict[str, Readings]
-    recovery: Trouble | Literal["not needed", "unknown"]  # what the driver says it needs
+    signs: Signs
     partitioning: Partitioning | None = None
     sends_signals: bool = True
 
@@ -76,8 +85,8 @@ class Backend(Protocol):
     def links(self, devices: Sequence[Device]) -> dict[str, dict[str, int]]:
         """Score each pair of these physical devices."""
 
-    def next_signal(self, seconds: float) -> tuple[int, Fault | None] | None:
-        """Wait for news of a card: its index, and a fault or None for a change of `recovery`."""
+    def next_signal(self, seconds: float) -> tuple[int, tuple[Signal, ...]] | None:
+        """Wait for news of a card: its index, and no signal if `needs_recovery` has changed."""
 
     def driver_files(self, version: str) -> DriverFiles: ...
 
@@ -89,6 +98,9 @@ class Backend(Protocol):
 
     def set_exclusive(self, gpu: str, exclusive: bool) -> None:
         """Let only one process use the GPU, or any number. It lasts until the driver unloads."""
+
+    def reset(self, gpu: str) -> None:
+        """Before `open`, and while no other process has the library: either would block it."""
 
 
 class Mps(Protocol):

@@ -26,13 +26,15 @@ def find_host(settings: Settings) -> Host:
 
 
 def find_backend(settings: Settings) -> Backend:
+    links = settings.state_dir / "driver"
     if not settings.simulate:
-        return NvidiaBackend(_driver_tree(settings), ctypes.CDLL, "nvidia.com")
+        return NvidiaBackend(_driver_tree(settings), ctypes.CDLL, "nvidia.com", links)
     machine = Machine(settings.state_dir)
     return NvidiaBackend(
         _driver_tree(settings),
         lambda path: SimulatedLibrary(machine, path),
         parse_simulation(settings.simulate).domain,
+        links,
     )
 
 

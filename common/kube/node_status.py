@@ -1,16 +1,17 @@
-"""Tell the scheduler of fewer units sooner than the kubelet, which takes up to 10 s."""
+"""Our parts of the node's status."""
 
 from collections.abc import Mapping
 
 from kubernetes.utils.quantity import parse_quantity
 
 from common.kube.api import ApiServer
+from common.model.record import utc_now
 
 
 def lower_allocatable(api: ApiServer, node: str, counts: Mapping[str, int]) -> bool:
     """Lower the node's allocatable to these counts, and tell whether any was higher.
 
-    The kubelet's next update overwrites this, so it cannot outlast us.
+    The kubelet takes up to 10 s to do so. Its next update overwrites this, so it cannot outlast us.
     """
     path = f"/api/v1/nodes/{node}"
     shown = api.request("GET", path)["status"].get("allocatable") or {}
@@ -29,3 +30,17 @@ def has_unadmitted_pods(api: ApiServer, node: str) -> bool:
     query = {"fieldSelector": f"spec.nodeName={node},status.phase=Pending"}
     pods = api.request("GET", "/api/v1/pods", query=query).get("items") or []
     return any("startTime" not in pod["status"] for pod in pods)
+
+
+def set_condition(
+    api: ApiServer, node: str, kind: str, status: str, reason: str, message: str
+) -> None:
+    path, now = f"/api/v1/nodes/{node}", f"{utc_now():%Y-%m-%dT%H:%M:%SZ}"
+    shown = api.request("GET", path)["status"].get("conditions") or []
+    condition = {"type": kind, "status": status, "reason": reason, "message": message}
+    if not any((old["type"], old["status"]) == (kind, status) for old in shown):
+        condition["lastTransitionTime"] = now
+    body = {"status": {"conditions": [condition | {"lastHeartbeatTime": now}]}}
+    api.request(
+        "PATCH", f"{path}/status", body, content_type="application/strategic-merge-patch+json"
+    )

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -53,6 +54,7 @@ class Connection:
         self.client = rpc.Client(socket, rpc.DEVICE_PLUGIN)
         self.options = self.client.call("GetDevicePluginOptions", pb.Empty(), CALL_SECONDS)
         self.lists: list[Any] = []  # the first and the latest
+        self.listed_at = 0.0
         self.ended: str | None = None
         stream = self.client.call("ListAndWatch", pb.Empty(), None)
         threading.Thread(target=self._follow, args=(stream,), daemon=True).start()
@@ -64,7 +66,7 @@ class Connection:
     def _follow(self, stream: Any) -> None:
         try:
             for message in stream:
-                self.lists = [*self.lists[:1], message]
+                self.listed_at, self.lists = time.time(), [*self.lists[:1], message]
                 self._ever_offered.update(self.healthy())
             self.ended = "the plugin ended the stream"
         except grpc.RpcError as error:

@@ -37,6 +37,14 @@ class Allocation(Record, frozen=True):
         return f"{self.namespace}/{self.pod}/{self.container}/{self.device}"
 
 
+class Leftover(Record, frozen=True):
+    """A process on a device that its pod was not given, or no longer has."""
+
+    device: str
+    pid: int
+    reason: str
+
+
 class LedgerState(Record, frozen=True):
     """What the reclaimer knows beside the public `allocations`."""
 
@@ -49,6 +57,7 @@ class LedgerState(Record, frozen=True):
     confirmed_holds: tuple[str, ...] = ()
     # By device under MPS: the first unit of each container, in order of arrival.
     mps_clients: dict[str, tuple[str, ...]] = {}
+    leftovers: tuple[Leftover, ...] = ()
 
     def speaks_for(self, epoch: Epoch, devices: Set[str]) -> bool:
         return self.epoch == epoch and devices <= set(self.searched)

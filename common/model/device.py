@@ -74,6 +74,7 @@ class Inventory(Record, frozen=True):
     driver_version: str | None = None
     lease: str | None = None  # the lease for which the prober has closed the library
     recut: float = 0.0  # the worker's latest call for a fresh look that has been answered
+    remedies: tuple[str, ...] = ()  # the worker's, which `health` has taken in
     nodes: dict[str, tuple[DeviceNode, ...]] = {}
     unprepared: dict[str, str] = {}  # devices that no container could start with, and why
     links: dict[str, dict[str, int]] = {}  # a higher score is a better connection

@@ -5,16 +5,32 @@ from typing import Literal
 
 from common.model.record import Record
 
+Level = Literal["ignore", "degraded", "finish", "reset", "reboot", "isolated"]
+LEVELS: tuple[Level, ...] = ("ignore", "degraded", "finish", "reset", "reboot", "isolated")
+severity = LEVELS.index
+
 
 class Health(Record, frozen=True):
-    state: Literal["healthy", "unhealthy"]
+    state: Literal["healthy", "degraded", "unhealthy", "unknown"]
     since: datetime
     reason: str = ""
     next_action: str = ""
+    verdict: Level | None = None  # None too for trouble that is the driver's, not the device's
+    signal: str | None = None
+    evidence: tuple[str, ...] = ()
+    wants_reset: bool = False
 
     @property
     def serves(self) -> bool:
-        return self.state == "healthy"
+        return self.state in ("healthy", "degraded")
+
+    @property
+    def runs_work(self) -> bool:
+        return self.serves or self.verdict == "finish"
+
+    @property
+    def is_dead(self) -> bool:
+        return self.verdict is not None and not self.runs_work
 
 
 class Trouble(Record, frozen=True):
@@ -22,15 +38,39 @@ class Trouble(Record, frozen=True):
 
     reason: str
     next_action: str
-    needs_recovery: bool = False  # the driver itself says that a reset or a reboot is due
+    signal: str | None = None  # if it says something of the device's health
 
     def __str__(self) -> str:
         return f"{self.reason}; {self.next_action}"
 
 
-class Fault(Record, frozen=True):
+class Signal(Record, frozen=True):
     """An error that the driver announced."""
 
     device: str
-    fatal: bool
-    trouble: Trouble
+    code: str
+
+
+class Escalation(Record, frozen=True):
+    verdict: Level
+    seconds: float
+    times: int = 1
+
+
+class RuleChange(Record, frozen=True):
+    """What a config says of one signal. None keeps the default."""
+
+    verdict: Level | None = None
+    after: float | None = None
+    quiet: float | None = None
+    repeats: Escalation | None = None
+    lasting: Escalation | None = None
+
+
+class Remedy(Record, frozen=True):
+    """What the worker has done or decided about a device, for the prober to take in once."""
+
+    id: str
+    device: str
+    kind: Literal["reset", "clear", "isolate"]
+    reason: str = ""

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from common.model.health import Remedy
 from common.model.record import Record
 
 
@@ -25,6 +26,7 @@ class Holds(Record, frozen=True):
     holds: tuple[Hold, ...] = ()
     lease: str | None = None  # while set, the prober keeps the driver's library closed
     recut: float = 0.0  # when the hardware last changed, on that clock; the prober looks at once
+    remedies: tuple[Remedy, ...] = ()  # until the prober has taken them in
 
     def is_news(self, known: "Holds | None", boot: str) -> bool:
         older = known and known.boot == boot and self.changed < known.changed

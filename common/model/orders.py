@@ -63,6 +63,11 @@ class OnGpu(Arguments, frozen=True):
     reason: Reason = ""
 
 
+class Reset(OnGpu, frozen=True):
+    when_idle: bool = False
+    evict: bool = False
+
+
 class OnDriver(Arguments, frozen=True):
     reason: Reason = ""
 
@@ -98,6 +103,8 @@ ACTIONS: dict[str, type[Arguments]] = {
     "driver_resume": OnDriver,
     "mig_apply": MigApply,
     "mig_disable": OnMig,
+    "reset": Reset,
+    "health_clear": OnGpu,
     "cancel": OnOrder,
 }
 

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from common.model.device import Device, Epoch
+from common.model.health import RuleChange
 from common.model.record import Record
 from common.model.units import Cut
 
@@ -79,3 +80,4 @@ class Applied(Record, frozen=True):
     settling: bool = False  # some are left out only until their MIG layout is in place
     mig_label: LabelAnswer | None = None
     config: str | None = None  # its name, if it has one
+    health_rules: dict[str, RuleChange] = {}

@@ -1,11 +1,13 @@
 """How each service is, and how the node is as a whole."""
 
 from common.model.advertised import ResourceCount
+from common.model.health import Health
 from common.model.holds import Hold
 from common.model.record import Record
 from common.model.units import Cut
 
 NODE_SERVICES = ("plugin", "prober", "reclaimer", "mig", "reporter")
+SILENCE_SECONDS = 8.0
 
 
 class ServiceReport(Record, frozen=True):
@@ -14,6 +16,10 @@ class ServiceReport(Record, frozen=True):
     restarts: int = 0
     problems: tuple[str, ...] = ()  # these keep the node from being ready
     warnings: tuple[str, ...] = ()
+    topics: tuple[str, ...] = ()  # of both, in words that do not vary
+
+    def is_live(self, now: float) -> bool:
+        return abs(now - self.beat) < SILENCE_SECONDS
 
 
 class ServiceState(Record, frozen=True):
@@ -35,3 +41,10 @@ class NodeStatus(Record, frozen=True):
     withheld: dict[str, str] = {}  # device to the reason why no new pod can get it
     holds: tuple[Hold, ...] = ()
     services: dict[str, ServiceState] = {}
+
+    def current(self, health: Health) -> Health:
+        """A record in `health` as far as it can be believed."""
+        if "prober" not in self.services or self.services["prober"].running:
+            return health
+        last = f"; it was {health.state}" + (health.reason and f": {health.reason}")
+        return Health("unknown", health.since, f"the prober is not reporting{last}", "see its log")

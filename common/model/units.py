@@ -29,9 +29,9 @@ class Cut(Record, frozen=True):
 
     def stem(self, device: str) -> str:
         """What stands before the last colon of its units' IDs. Replicas are named as NVIDIA's."""
-        return {"exclusive": device, "replicas": f"{device}:", "memory": short_key(device)}[
-            self.mode
-        ]
+        if self.mode == "memory":  # with a mark, so that no unit passes for one of another size
+            return short_key(device) + short_key(f"{self.unit_mib} {self.mps}")[:2]
+        return f"{device}:" if self.mode == "replicas" else device
 
     def unit_ids(self, device: str) -> Iterator[str]:
         stem = self.stem(device)
@@ -61,14 +61,14 @@ def short_key(device: str) -> str:
 
 
 class UnitOwners:
-    """Finds the device behind a unit: `<device>`, `<device>::<n>` or `<short key>:<n>`."""
+    """Finds the device behind a unit: `<device>`, `<device>::<n>` or `<key><mark>:<n>`."""
 
     def __init__(self, devices: Iterable[str]) -> None:
         self._by_key = {short_key(device): device for device in devices}
 
     def __call__(self, unit: str) -> str:
         stem = unit.partition(":")[0]
-        return self._by_key.get(stem, stem)
+        return self._by_key.get(stem[:-2], stem)
 
     def group(self, units: Iterable[str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}

@@ -65,10 +65,6 @@ def require_fit(pools: Sequence[Pool], devices: Iterable[Device]) -> None:
             members[pool.resource_of(device)].append((pool, device))
     for resource, pairs in members.items():
         cuts = [(device, cut_of(pool, device)) for pool, device in pairs]
-        if len({(cut.mps, cut.mode == "memory" and cut.unit_mib) for _, cut in cuts}) > 1:
-            raise UserError(
-                f"pools of {resource} differ in mps or memoryUnit; give each its own name"
-            )
         if (size := sum(list_bytes(*pair) for pair in cuts)) > LIST_LIMIT:
             raise UserError(
                 f"{resource} would have {sum(cut.units for _, cut in cuts)} units, whose list of "

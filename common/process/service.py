@@ -115,12 +115,15 @@ class Service:
 
         with self._lock:
             conditions = list(self._conditions.values())
+            topics = tuple(sorted({topic.partition(" ")[0] for topic in self._conditions}))
         problems = tuple(message for blocks, message in conditions if blocks)
         warnings = tuple(message for blocks, message in conditions if not blocks)
         last, now = self._reported, time.monotonic()
         changed = last is None or (last.problems, last.warnings) != (problems, warnings)
         if last is None or changed or now - last.beat > TICK_SECONDS * 0.9:
-            report = ServiceReport(os.getpid(), now, self.pulse.restarts, problems, warnings)
+            report = ServiceReport(
+                os.getpid(), now, self.pulse.restarts, problems, warnings, topics
+            )
             self.store.report(self.name, report, announce=changed)
             self._reported = report
 

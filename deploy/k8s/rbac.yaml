@@ -11,13 +11,13 @@ rules:
   - apiGroups: [""] # the ledger
     resources: [pods]
     verbs: [list, watch]
-  - apiGroups: [""] # drain
+  - apiGroups: [""] # drain, and automatic evictions
     resources: [pods/eviction]
     verbs: [create]
   - apiGroups: [""] # labels and the present allocatable; patch only answers nvidia.com/mig.config
     resources: [nodes]
     verbs: [get, list, watch, patch]
-  - apiGroups: [""] # WARN_SCHEDULER
+  - apiGroups: [""] # WARN_SCHEDULER, and the condition GPUsHealthy
     resources: [nodes/status]
     verbs: [patch]
   - apiGroups: [""]

@@ -13,7 +13,7 @@ from common.config.shelf import Shelf
 from common.config.sources import Reader, without_file
 from common.errors import UserError
 from common.model.device import Device
-from common.model.pools import pool_of
+from common.model.pools import INSTANCES, Pool, pool_of
 from common.placement.capacity import fit_of
 from common.placement.cuts import cut_of, require_fit
 from common.text import printable
@@ -44,6 +44,8 @@ def check(
         shelf.get(other)
     name = name or shelf.name_for(None, settings.default_config)
     config = shelf.get(name)
+    if not config.pools:
+        config = without_file(settings, "nvidia.com/microgpu")
     found = _devices_of(settings, node) if node else _simulated(settings, mig)
     devices = sorted((d for d in found if not d.partitioned), key=lambda device: device.position)
     if request_mib and not devices:
@@ -60,12 +62,18 @@ def check(
     idle = [
         p.resource for p in config.pools if devices and p.devices and not any(map(p.picks, devices))
     ]
+    unmatched = [
+        f"`except` names {pick}, which is no device here"
+        for pick in dict.fromkeys(pick for pool in config.pools for pick in pool.skipped)
+        if devices and pick != INSTANCES and not any(map(Pool("", (pick,)).picks, devices))
+    ]
     report: Report = {
         "name": name if shelf.follows_label else None,
         "resources": {r: sum(cut.units for _, cut in pairs) for r, pairs in members.items()},
         "devices": rows,
         "warnings": [
             *config.notes,
+            *unmatched,
             *(f"the pool of {resource} picks no device" for resource in idle),
         ],
     }

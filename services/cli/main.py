@@ -10,6 +10,7 @@ from common.errors import UserError
 from common.text import printable
 from services.cli import (
     config_commands,
+    health_commands,
     mig_commands,
     order_commands,
     run_commands,
@@ -51,6 +52,7 @@ for module in (
     order_commands,
     mig_commands,
     config_commands,
+    health_commands,
     sim_commands,
 ):
     for command in module.COMMANDS:

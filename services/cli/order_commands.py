@@ -22,9 +22,12 @@ if TYPE_CHECKING:
     from services.cli.jobs import Sending
 
 _node = click.argument("node")
-_gpu = click.argument("gpu")
 _job = click.argument("job_id", metavar="ID")
 _reason = click.option("--reason", help="Why; shown wherever the GPU is.")
+
+
+def gpu_arguments(function: Command) -> Command:
+    return _node(click.argument("gpu")(_reason(function)))
 
 
 def order_command(function: Command) -> Command:
@@ -50,43 +53,37 @@ def order_command(function: Command) -> Command:
     return with_redis(decorated)
 
 
-def _give(sending: "Sending", node: str, action: str, **arguments: Any) -> None:
+def give(sending: "Sending", node: str, action: str, **arguments: Any) -> None:
     from services.cli.jobs import give_order
 
     give_order(sending, node, action, **arguments)
 
 
 @click.command()
-@_node
-@_gpu
-@_reason
+@gpu_arguments
 @order_command
 def cordon(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
     """Give no new pod this GPU. Its pods keep running.
 
     GPU is an index, an instance such as 0:1, or a UUID.
     """
-    _give(sending, node, "cordon", gpu=gpu, reason=reason)
+    give(sending, node, "cordon", gpu=gpu, reason=reason)
 
 
 @click.command()
-@_node
-@_gpu
-@_reason
+@gpu_arguments
 @order_command
 def uncordon(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
     """Offer a cordoned GPU again."""
-    _give(sending, node, "uncordon", gpu=gpu, reason=reason)
+    give(sending, node, "uncordon", gpu=gpu, reason=reason)
 
 
 @click.command()
-@_node
-@_gpu
-@_reason
+@gpu_arguments
 @order_command
 def drain(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
     """Cordon a GPU, then evict its pods as their disruption budgets allow."""
-    _give(sending, node, "drain", gpu=gpu, reason=reason)
+    give(sending, node, "drain", gpu=gpu, reason=reason)
 
 
 @click.group()
@@ -100,7 +97,7 @@ def driver() -> None:
 @order_command
 def release(sending: "Sending", node: str, reason: str | None) -> None:
     """Withdraw every GPU and close the driver's library. It evicts no pod."""
-    _give(sending, node, "driver_release", reason=reason)
+    give(sending, node, "driver_release", reason=reason)
 
 
 @driver.command()
@@ -108,7 +105,7 @@ def release(sending: "Sending", node: str, reason: str | None) -> None:
 @order_command
 def resume(sending: "Sending", node: str) -> None:
     """Open the driver and offer the GPUs again."""
-    _give(sending, node, "driver_resume")
+    give(sending, node, "driver_resume")
 
 
 @click.group(cls=GroupWithDefault, default="list")

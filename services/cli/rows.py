@@ -74,11 +74,29 @@ def device_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Ro
             "stale": presence.stale,
             "label": device.label,
             **asdict(device),
-            "health": None if presence.stale else health.get(device.id),
+            "health": None
+            if presence.stale or device.id not in health
+            else status.current(health[device.id]),
             "resource": resource,
             "cut": status.cuts.get(device.id),
             "withheld": status.withheld.get(device.id),
             "pods": sorted({f"{a.namespace}/{a.pod}" for a in users}),
+        }
+
+
+def health_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
+    status, devices = _status_of(view), view[keys.DEVICES]
+    health = view[keys.HEALTH]
+    order = [device.id for device in sorted(devices.values(), key=lambda device: device.position)]
+    for id in dict.fromkeys(id for id in (*order, *sorted(health)) if id in health):
+        known = asdict(status.current(health[id]))
+        yield {
+            "node": presence.node,
+            "stale": presence.stale,
+            "device": id,
+            "label": devices[id].label if id in devices else None,
+            **known,
+            "state": "unknown" if presence.stale else known["state"],
         }
 
 

@@ -16,6 +16,17 @@ if TYPE_CHECKING:
     from common.hardware.simulator.state import State
 
 _CLIENTS = ("nv-hostengine", "dcgm-exporter", "nvidia-persistenced", "nvidia_drm")
+_SIGNS = (
+    *("double-bit", "remap-pending", "remap-failed", "pages-pending", "pages-worn", "thermal"),
+    *(
+        "power-brake",
+        "pcie-narrow",
+        "nvlink-down",
+        "nvlink-errors",
+        "fabric-starting",
+        "fabric-failed",
+    ),
+)
 _index = click.argument("index", type=int)
 
 
@@ -62,23 +73,35 @@ def show(settings: Settings, output: str) -> None:
 
 
 @_sim_command
-@_index
+@click.argument("device", metavar="INDEX")
 @click.option("--xid", type=click.IntRange(1, 999), help="Raise this XID; 48 is fatal, 13 is not.")
+@click.option("--times", type=click.IntRange(1, 10**6), default=1, help="Raise it so often.")
 @click.option("--lost", is_flag=True, help="Answer every call with GPU_IS_LOST, and raise no XID.")
 @click.option("--hang", is_flag=True, help="Let every call on this GPU hang.")
+@click.option("--sign", type=click.Choice(_SIGNS), help="Show this when asked, and raise no XID.")
 def fault(
-    settings: Settings, output: str, index: int, xid: int | None, lost: bool, hang: bool
+    settings: Settings,
+    output: str,
+    device: str,
+    xid: int | None,
+    times: int,
+    lost: bool,
+    hang: bool,
+    sign: str | None,
 ) -> None:
-    """Make a GPU fail."""
+    """Make a GPU fail. An XID can also name one MIG instance, as in 0:1."""
     from common.hardware.simulator import actions
 
-    if not (xid or lost or hang):
-        raise UserError("no fault is named; give --xid N, --lost or --hang")
+    if not (xid or lost or hang or sign):
+        raise UserError("no fault is named; give --xid N, --lost, --hang or --sign")
     with _machine(settings) as state:
-        gpu = actions.gpu_at(state, index)
+        index, _ = actions.device_at(state, device)
+        gpu = state.gpus[index]
         gpu.lost, gpu.hangs = gpu.lost or lost, gpu.hangs or hang
+        if sign:
+            actions.show_sign(state, index, sign)
         if xid:
-            actions.raise_xid(state, index, xid)
+            actions.raise_xid(state, device, xid, times)
     say(output, f"GPU {index}{f' raised XID {xid}, and' if xid else ''} is {gpu.condition}")
 
 

@@ -50,9 +50,27 @@ def devices_table(rows: list[Row]) -> str:
 
 def _device_note(row: Row) -> str | None:
     health = row["health"]
-    if health and not health.serves:
+    if health and health.state != "healthy":
         return f"{row['withheld'] or health.reason}; {health.next_action}"
     return row["withheld"] or ("in MIG mode" if row["partitioned"] else None)
+
+
+def health_table(rows: list[Row]) -> str:
+    headers = ("NODE", "GPU", "STATE", "VERDICT", "FOR", "REASON", "NEXT ACTION", "EVIDENCE")
+    lines = (
+        [
+            row["node"],
+            row["label"] or row["device"],
+            "stale" if row["stale"] else row["state"],
+            row["verdict"],
+            age(row["since"]),
+            row["reason"],
+            row["next_action"],
+            ", ".join(row["evidence"]),
+        ]
+        for row in rows
+    )
+    return table(headers, lines)
 
 
 def allocations_table(rows: list[Row]) -> str:

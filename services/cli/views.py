@@ -54,6 +54,11 @@ DEVICES = Listing(
 ALLOCATIONS = Listing(
     _node_by_node(rows.allocation_rows, *_BASIC), tables.allocations_table, "allocations"
 )
+HEALTH = Listing(
+    _node_by_node(rows.health_rows, keys.STATUS, keys.DEVICES, keys.HEALTH),
+    tables.health_table,
+    "devices",
+)
 JOBS = Listing(_job_rows, tables.jobs_table, "jobs")
 
 

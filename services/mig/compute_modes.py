@@ -15,6 +15,7 @@ from services.mig.state import WorkerState
 
 COMPUTE_MODE = "compute-mode"  # the owner of these holds
 RETRY_SECONDS = 30.0
+NOT_SHAREABLE = "its compute mode lets only one process in; set it with `nvidia-smi -c DEFAULT`"
 
 
 class ComputeModes:
@@ -56,6 +57,9 @@ class ComputeModes:
         reasons = {
             id: doing if id in due else "its compute mode changes once it is free" for id in wrong
         }
+        for id, entry in state.applied.assignments.items():
+            if entry.cut.units > 1 and modes.get(id) and id not in {*under_mps, *wrong}:
+                reasons[id] = NOT_SHAREABLE  # not our setting, so not ours to change
         return replace(state, made_exclusive=tuple(sorted(ours))).with_holds(COMPUTE_MODE, reasons)
 
     def _set(self, modes: dict[str, bool]) -> None:

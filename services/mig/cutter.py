@@ -17,6 +17,7 @@ from common.config.settings import Settings
 from common.errors import UserError
 from common.hardware.backend import Backend, DriverError
 from common.hardware.detect import find_backend
+from common.model.partition import Layout
 from common.model.record import Record
 from common.process.lifetime import die_with, set_process_name
 from common.process.locks import become_only
@@ -36,7 +37,13 @@ class SetModes(Record, frozen=True, tag=True):
     exclusive: dict[str, bool]  # by GPU
 
 
-Work = SetLayouts | SetModes
+class Reset(Record, frozen=True, tag=True):
+    gpu: str
+    layout: Layout
+    keeps_layout: bool
+
+
+Work = SetLayouts | SetModes | Reset
 
 
 class _Request(Record, frozen=True):
@@ -97,13 +104,29 @@ def _serve(request: _Request) -> Outcome:
     settings = Settings(simulate=request.simulate, **paths)
     become_only("cutter", settings.state_dir)
     backend = find_backend(settings)
-    backend.open()
     work = request.work
+    if isinstance(work, Reset):
+        return _reset(backend, work)
+    backend.open()
     if isinstance(work, SetModes):
         return _set_modes(backend, work)
     if work.undo_because:
         return undo(backend, work.changes, work.undo_because, _say)
     return carry_out(backend, work.changes, _say)
+
+
+def _reset(backend: Backend, work: Reset) -> Outcome:
+    try:
+        backend.reset(work.gpu)
+    except DriverError as error:
+        return Outcome("undone", str(error.trouble))
+    _say("restore")
+    backend.open()
+    if not work.keeps_layout:
+        return Outcome("changed")
+    change = Change(backend.partitioning(work.gpu).layout, work.layout, spared=())
+    outcome = carry_out(backend, {work.gpu: change}, _say)
+    return outcome if outcome.kind == "changed" else Outcome("stuck", outcome.reason)
 
 
 def _set_modes(backend: Backend, work: SetModes) -> Outcome:

@@ -11,6 +11,7 @@ from common.kube.api import find_api_server
 from common.model.advertised import Advertised
 from common.model.allocation import Allocation, LedgerState
 from common.model.device import Device, Inventory, family
+from common.model.health import Health
 from common.model.holds import Hold
 from common.model.orders import Order
 from common.model.partition import Partitioning
@@ -30,6 +31,7 @@ class Scene:
     advertised: Advertised
     ledger: LedgerState
     allocations: Mapping[str, Allocation]
+    health: Mapping[str, Health]
 
     def reach_of(self, holds: Iterable[Hold]) -> set[str]:
         return {device for hold in holds for device in family(hold.device, self.devices)}

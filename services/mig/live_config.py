@@ -78,12 +78,17 @@ class LiveConfig:
         if isinstance(source, UserError):
             raise source.with_traceback(None)
         name, config = self._choose(source, scene)
-        if (name, config.pools) != (state.config_name, state.pools):
-            require_fit(config.pools, scene.devices.values())
-            desk.update(lambda state: replace(state, pools=config.pools, config_name=name))
+        pools = config.pools or self._choose(None, scene)[1].pools
+        if (name, pools, config.health) != (state.config_name, state.pools, state.health_rules):
+            require_fit(pools, scene.devices.values())
+            desk.update(
+                lambda state: replace(
+                    state, pools=pools, config_name=name, health_rules=config.health
+                )
+            )
             if state.pools:
                 desk.service.event("ConfigChanged", f"the config is now {name or 'a new one'}")
-        desk.service.warning("config notes", "; ".join(config.notes[:10]) or None)
+        desk.service.warning("translation", "; ".join(config.notes[:10]) or None)
 
     def _choose(self, shelf: Shelf | None, scene: Scene) -> tuple[str | None, Config]:
         if shelf is None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from common.config.settings import Settings
 from common.config.sources import Reader
-from common.errors import NewerFormat, UserError
+from common.errors import UserError
 from common.model.advertised import Advertised
 from common.model.allocation import LedgerState
 from common.model.holds import Holds
@@ -17,6 +17,7 @@ from common.store import keys
 from common.store.connection import cluster_server, node_server
 from common.store.job_queue import JobQueue
 from common.store.node import View
+from services.mig.auto_reset import AutoReset
 from services.mig.compute_modes import ComputeModes
 from services.mig.desk import Desk, Scene
 from services.mig.intake import SERVER_SECONDS, Intake
@@ -37,9 +38,11 @@ INPUT_KEYS = (
     keys.LEDGER,
     keys.ALLOCATIONS,
     keys.LABELS,
+    keys.HEALTH,
 )
 CONFIG = "config"  # the owner of holds that a change of config needs
 EARLIER_POD = "earlier-pod"
+LEFTOVER = "leftover"
 FIRST_LEDGER_SECONDS = 2.0
 
 
@@ -51,8 +54,8 @@ def check(settings: Settings) -> None:
         )
         if shelf and len(shelf.configs) == 1:
             shelf.get(next(iter(shelf.configs)))
-    except UserError as error:
-        if isinstance(error, NewerFormat) or not state_file(settings).path.exists():
+    except UserError:
+        if not state_file(settings).path.exists():
             raise
 
 
@@ -74,6 +77,7 @@ class Worker:
         self._modes = ComputeModes(desk)
         self._upkeep = Upkeep(desk)
         self._runner = Runner(desk)
+        self._auto_reset = AutoReset(desk)
         self._notice = SchedulerNotice(desk)
         self._holds: Holds | None = None
         self._first_look: float | None = None
@@ -96,6 +100,8 @@ class Worker:
         if (labels := view[keys.LABELS] if self._desk.api else {}) is not None:
             self._desk.update(lambda state: driver.follow_labels(state, labels))
         self._upkeep.step(scene, labels)
+        self._drop_remedies(scene)
+        self._auto_reset.step(scene)
         self._runner.advance()
         with self._desk.changed:
             follow_instances(self._desk, scene, self._upkeep.frozen(scene).keys())
@@ -111,6 +117,15 @@ class Worker:
         self._desk.update(lambda state: replace(state, holds=cordons))
         self._desk.is_new, self._notice = False, SchedulerNotice(self._desk)
 
+    def _drop_remedies(self, scene: Scene) -> None:
+        def without_those_taken(state: WorkerState) -> WorkerState:
+            left = (
+                remedy for remedy in state.remedies if remedy.id not in scene.inventory.remedies
+            )
+            return replace(state, remedies=tuple(left))
+
+        self._desk.update(without_those_taken)
+
     def _scene(self, view: View) -> Scene | None:
         inventory, devices, old = view[keys.INVENTORY], view[keys.DEVICES], self._desk.scene
         if inventory is None or not inventory.nodes.keys() <= devices.keys():
@@ -119,23 +134,42 @@ class Worker:
         # An absent ledger speaks for no device, so nothing is taken for free on its word.
         ledger = view[keys.LEDGER] or LedgerState()
         return Scene(
-            inventory, devices, view[keys.PARTITIONS], advertised, ledger, view[keys.ALLOCATIONS]
+            inventory,
+            devices,
+            view[keys.PARTITIONS],
+            advertised,
+            ledger,
+            view[keys.ALLOCATIONS],
+            view[keys.HEALTH],
         )
 
     def _apply_config(self, state: WorkerState, scene: Scene, pools: Sequence[Pool]) -> WorkerState:
         confirmed = {hold.device for hold in state.holds if hold.id in scene.ledger.confirmed_holds}
-        free, frozen = confirmed.difference(scene.ledger.busy), self._upkeep.frozen(scene)
+        searched = {id for id in confirmed if scene.ledger.speaks_for(scene.inventory.epoch, {id})}
+        free, frozen = searched.difference(scene.ledger.busy), self._upkeep.frozen(scene)
         if self._config.lacking:
             frozen = dict.fromkeys(scene.devices, self._config.lacking)
         applied, moving = resolve(
             pools, scene.devices, scene.inventory.epoch, state.applied, free, frozen
         )
-        applied = replace(applied, mig_label=state.mig.label_answer, config=state.config_name)
+        applied = replace(
+            applied,
+            mig_label=state.mig.label_answer,
+            config=state.config_name,
+            health_rules=state.health_rules,
+        )
         state = replace(state, applied=applied).with_holds(CONFIG, moving)
         state = self._modes.follow(state, scene)
         if scene.ledger.epoch:
             reasons = used_under_another_name(applied, scene.allocations.values())
             state = state.with_holds(EARLIER_POD, reasons)
+            whole = {
+                id for id, entry in applied.assignments.items() if entry.cut.mode == "exclusive"
+            }
+            reasons = {
+                left.device: left.reason for left in scene.ledger.leftovers if left.device in whole
+            }
+            state = state.with_holds(LEFTOVER, reasons)
         return driver.hold_all_while_released(state, scene)
 
     def _publish(self, state: WorkerState, scene: Scene) -> None:
@@ -143,7 +177,12 @@ class Worker:
         all_held = set(state.holds_of(driver.DRIVER).values()).issubset(passed)
         boot, old = scene.inventory.epoch.boot, self._holds
         holds = Holds(
-            boot, time.monotonic(), passed, state.lease if all_held else None, self._desk.recut
+            boot,
+            time.monotonic(),
+            passed,
+            state.lease if all_held else None,
+            self._desk.recut,
+            state.remedies,
         )
         if old is None or replace(old, changed=holds.changed) != holds:
             self._holds = holds

@@ -1,13 +1,16 @@
 """What the worker cannot rebuild from the kubelet or the driver."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from common.config.settings import Settings
 from common.model.device import Device, Epoch
+from common.model.health import Remedy, RuleChange
 from common.model.holds import Hold
 from common.model.orders import Order
+from common.model.partition import Layout
 from common.model.pools import Applied, Pool
 from common.model.record import Record, utc_now
 from common.statefile import StateFile
@@ -19,6 +22,14 @@ READ_BACK = "read-back"  # owns the holds on what was just changed, until the pr
 def owner_of(order_id: str) -> str:
     """The owner of holds that end with their order."""
     return f"job {order_id}"
+
+
+class Resetting(Record, frozen=True):
+    """A reset under way. Journalled before the driver is called."""
+
+    gpu: str
+    layout: Layout  # to be made again
+    keeps_layout: bool = True  # not if the reset is to bring a pending MIG mode about
 
 
 class WorkerState(Record, frozen=True):
@@ -34,6 +45,10 @@ class WorkerState(Record, frozen=True):
     lease: str | None = None
     orders: dict[str, Order] = {}  # the journal, in order of arrival
     mig: MigState = MigState()
+    health_rules: dict[str, RuleChange] = {}  # of the last good config
+    resetting: dict[str, Resetting] = {}  # by order
+    auto_resets: dict[str, tuple[datetime, ...]] = {}  # by GPU: those of the last day
+    remedies: tuple[Remedy, ...] = ()  # that the prober has yet to take in
 
     def holds_of(self, owner: str) -> dict[str, Hold]:
         return {hold.device: hold for hold in self.holds if hold.owner == owner}
@@ -76,7 +91,14 @@ class WorkerState(Record, frozen=True):
         troubles = dict.fromkeys(unmade, f"its MIG layout could not be made: {order.result}")
         state = self.with_order(order).with_holds(owner_of(order.id), {})
         state = state.with_mig(tasks=tasks, troubles=self.mig.troubles | troubles)
-        return state.with_borrower(order.id, False)
+        resetting = {id: reset for id, reset in self.resetting.items() if id != order.id}
+        return replace(state, resetting=resetting).with_borrower(order.id, False)
+
+    def with_remedy(self, remedy: Remedy) -> "WorkerState":
+        others = (
+            old for old in self.remedies if (old.device, old.kind) != (remedy.device, remedy.kind)
+        )
+        return replace(self, remedies=(*others, remedy))
 
     def with_mig(self, **fields: object) -> "WorkerState":
         return replace(self, mig=replace(self.mig, **fields))

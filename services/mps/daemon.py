@@ -74,7 +74,7 @@ class Daemon:
         elif self._answers and not alive and self._running == wanted:
             message = f"the MPS daemon of {self._device} ended, and its clients with it"
             self._service.event("MpsDaemonEnded", message, "warning", device=self._device)
-        self._answers = alive
+        self._answers &= alive
         if not alive:
             self._running = None
         if wanted is None:
@@ -83,7 +83,7 @@ class Daemon:
             self._process = self._mps.start(self._device)
             threading.Thread(target=self._watch, args=(self._process,), daemon=True).start()
             log.info("started the MPS daemon of %s", self._device)
-        if self._running is None and wanted[1]:
+        if wanted[1] and not self._answers:
             self._mps.limit(self._device, wanted[1])
         self._running, self._answers = wanted, True
         self._mps.trim_logs(self._device)
@@ -91,8 +91,10 @@ class Daemon:
     def _is_alive(self) -> bool:
         try:
             self._mps.probe(self._device)
-        except DriverError:
-            if self._process and self._process.returncode is None:
+        except DriverError as error:
+            if error.trouble.signal == "hung" or (
+                self._process and self._process.returncode is None
+            ):
                 self._answers = False
                 raise
             return False

@@ -79,7 +79,7 @@ def build_offer(inputs: Inputs, boot: str) -> Offer:
 
 def _why_no_daemon(device: str, mps: MpsState | None, boot: str) -> str | None:
     if mps is None or mps.boot != boot:
-        return "it is shared by MPS, and the mps service has not run since the node booted"
+        return "it is shared by MPS, and the mps service is not running"
     return None if device in mps.serving else mps.troubles.get(device, "its MPS daemon is starting")
 
 

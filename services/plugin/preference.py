@@ -28,6 +28,26 @@ def prefer(
 ) -> list[str]:
     # In our order, since the kubelet's varies; and without units that it has yet to withdraw.
     lots = {id: lot for id, lot in offer.lots.get(resource, {}).items() if lot.serves}
+    degraded = {id for id in lots if offer.inputs.health[id].state == "degraded"}
+    if degraded:
+        sound = {id: lot for id, lot in lots.items() if id not in degraded}
+        chosen = _among(offer, sound, available, required, size)
+        split = (
+            any(lot.cut.needs_one_device for lot in lots.values())
+            and len(offer.device_of.group(chosen)) > 1
+        )
+        if len(chosen) == size and not split:
+            return chosen
+    return _among(offer, lots, available, required, size)
+
+
+def _among(
+    offer: Offer,
+    lots: Mapping[str, Lot],
+    available: Sequence[str],
+    required: Sequence[str],
+    size: int,
+) -> list[str]:
     if all(lot.cut.mode == "exclusive" for lot in lots.values()):
         offered = set(available)
         return best_connected([id for id in lots if id in offered], required, size, offer.links)

@@ -3,6 +3,8 @@
 import os
 import time
 
+from msgspec.structs import replace
+
 from common.config.limits import require_socket_path
 from common.config.settings import Settings
 from common.errors import UserError
@@ -42,9 +44,11 @@ class Plugin:
         self._service = service
         self._host = find_host(service.settings)
         self._board = Board(service.wake)
-        self._snapshot = StateFile(service.settings.state_dir / "plugin.json", Inputs)
+        self._snapshot = StateFile(
+            service.settings.state_dir / "plugin.json", Inputs, outlasts_boot=False
+        )
         self._unwritten: list[Claim] = []
-        self._seen: tuple[View, str] | None = None
+        self._seen: tuple[View, str, bool] | None = None
         saved, boot = service.load(self._snapshot), self._host.boot_id()
         if saved and saved.inventory.epoch.boot == boot:
             self._board.post(build_offer(saved, boot))
@@ -71,13 +75,25 @@ class Plugin:
 
     def _follow_inputs(self) -> None:
         view, boot = self._service.store.read(*INPUT_KEYS), self._host.boot_id()
-        if (view, boot) == self._seen:
+        seen = view, boot, self._mps_is_silent()
+        if seen == self._seen:
             return
-        self._seen = view, boot
-        offer = self._board.offer
+        self._seen, offer = seen, self._board.offer
         if inputs := merge_inputs(offer.inputs if offer else None, view, boot):
+            inputs = replace(inputs, mps=None) if seen[2] else inputs
+            self._keep_snapshot(inputs)  # first: a successor must know all that the kubelet does
             self._board.post(build_offer(inputs, boot))
             self.sockets.follow_offer()
+
+    def _mps_is_silent(self) -> bool:
+        """Its daemons end with its pod, and then no one is left to say so."""
+        offer = self._board.offer
+        if not (
+            offer and any(entry.cut.mps for entry in offer.inputs.applied.assignments.values())
+        ):
+            return False
+        report = self._service.store.read(keys.SERVICES)[keys.SERVICES].get("mps")
+        return report is not None and not report.is_live(time.monotonic())
 
     def _keep_snapshot(self, inputs: Inputs) -> None:
         path = self._snapshot.path

@@ -3,20 +3,21 @@
 import functools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from common.hardware.backend import Backend, Card, DriverError, StaleLibrary
-from common.model.health import Fault, Trouble
+from common.model.health import Signal, Trouble
 from services.prober.probe import Probe
 
 DRIVER_SECONDS = 2.0
 CARD_SECONDS = 5.0
 LINKS_SECONDS = 300.0
-KEPT_FAULTS = 100
+STORM_SECONDS = 1.0  # the same signal wakes the loop no more often
+RECOVERY_NEWS = "xid-154"  # comes with each change of `needs_recovery`, and is no fault
 
 Links = dict[str, dict[str, int]]
 
@@ -29,7 +30,7 @@ class Sighting:
     trouble: Trouble | None  # of the driver as a whole
     cards: dict[int, Card | Trouble | None] | None  # by index; None stands for no answer yet
     links: Links | None
-    faults: tuple[Fault, ...]
+    signals: Mapping[Signal, int]  # since the last look, and how often
     recovered: frozenset[str] = frozenset()  # the driver withdrew its call for a reset
 
     @property
@@ -45,11 +46,11 @@ class DriverWatch:
         self._notify = notify
         self._cards: dict[int, Probe[Card]] = {}
         self._links: Probe[tuple[frozenset[str], Links]] | None = None
-        # Apart, so that a storm of harmless errors cannot push a fatal one out.
-        self._fatal: dict[str, Fault] = {}
-        self._harmless: deque[Fault] = deque(maxlen=KEPT_FAULTS)
+        self._signals: Counter[Signal] = Counter()  # counted, so that a storm takes no memory
+        self._counting = threading.Lock()
         self._last_signal: dict[int, tuple[float, bool]] = {}  # when, and whether it was a fault
         self._recovered: dict[int, tuple[str, float]] = {}
+        self._told_recovered: dict[int, float] = {}
         self._driver = Probe(self._open_and_count, DRIVER_SECONDS, timeout, self._notify_if_new)
 
     @property
@@ -59,21 +60,21 @@ class DriverWatch:
     def look(self) -> Sighting:
         count = self._driver.result()
         if not isinstance(count, int):
-            return Sighting(None, count.trouble if count else None, None, None, ())
+            return Sighting(None, count.trouble if count else None, None, None, {})
         for index in range(len(self._cards), count):
             inspect = functools.partial(self._inspect, index)
             self._cards[index] = Probe(inspect, CARD_SECONDS, self._timeout, self._card_seen)
         answers = {index: self._cards[index].result() for index in range(count)}
         cards = {i: a.trouble if isinstance(a, DriverError) else a for i, a in answers.items()}
-        faults = [self._fatal.pop(device) for device in list(self._fatal)]
-        faults += [self._harmless.popleft() for _ in range(len(self._harmless))]
         links = None if None in cards.values() else self._current_links()
-        recovered = frozenset(
-            uuid
-            for index, (uuid, signalled) in list(self._recovered.items())
-            if self._last_signal[index][0] == signalled
-        )
-        return Sighting(self.version, None, cards, links, tuple(faults), recovered)
+        with self._counting:
+            signals, self._signals = self._signals, Counter()
+            recovered = set()
+            for index, (uuid, signalled) in list(self._recovered.items()):
+                if self._last_signal[index][0] == signalled != self._told_recovered.get(index):
+                    self._told_recovered[index] = signalled
+                    recovered.add(uuid)
+        return Sighting(self.version, None, cards, links, signals, frozenset(recovered))
 
     def has_looked_since(self, moment: float) -> bool:
         return bool(self._cards) and all(p.is_current(moment) for p in self._cards.values())
@@ -95,7 +96,7 @@ class DriverWatch:
         recovery = card.devices[0].id, signalled
         if (
             not was_fault
-            and card.recovery == "not needed"
+            and card.signs.needs_recovery is False
             and self._recovered.get(index) != recovery
         ):
             self._recovered[index] = recovery
@@ -123,27 +124,31 @@ class DriverWatch:
         return scored[1]
 
     def _follow_signals(self) -> None:
+        woken: dict[tuple[Signal, ...], float] = {}
         while True:
             try:
-                signal = self._backend.next_signal(CARD_SECONDS)
+                news = self._backend.next_signal(CARD_SECONDS)
             except DriverError:
                 # A lost GPU makes the wait fail at once; its probe tells which one and why.
                 self.look_again()
                 self._notify()
                 time.sleep(1)
                 continue
-            if signal is None:
+            if news is None:
+                woken.clear()
                 continue
-            index, fault = signal
-            if fault and not fault.fatal:
-                self._harmless.append(fault)  # reported at the next tick
-                continue
-            self._last_signal[index] = time.monotonic(), fault is not None
-            if fault:
-                self._fatal.setdefault(fault.device, fault)
+            (index, signals), now = news, time.monotonic()
+            with self._counting:
+                self._signals.update(signals)
+                if not any(signal.code == RECOVERY_NEWS for signal in signals):
+                    self._last_signal[index] = now, bool(signals)
+            if not signals:
+                woken.clear()
+            if now - woken.get(signals, 0) > STORM_SECONDS:
+                woken[signals] = now
                 self._notify()
-            if index in self._cards:
-                self._cards[index].nudge()
+                if index in self._cards:
+                    self._cards[index].nudge()
 
     def _notify_if_new(self, before: object, now: object) -> None:
         if repr(before) != repr(now):

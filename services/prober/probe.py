@@ -40,6 +40,7 @@ class Probe(Generic[T]):
             return DriverError(
                 f"a driver call has not returned for over {self._timeout:g} s",
                 "reset the GPU, or reboot the node",
+                "hung",
             )
         return self._result
 

@@ -1,22 +1,24 @@
 """The prober's loop."""
 
 import time
-from collections import Counter
 
 from msgspec.structs import replace
 
 from common.config.limits import require_writable_folder
 from common.config.settings import Settings
 from common.hardware.detect import find_backend, find_host
+from common.health.rulebook import Rulebook
 from common.model.device import Epoch, Inventory
 from common.model.holds import Holds
 from common.model.record import utc_now
 from common.process.service import FreshProcessNeeded, Service
 from common.statefile import StateFile
 from common.store import keys
+from services.prober.assessment import take_remedies, update
 from services.prober.driver import DriverWatch, Sighting
 from services.prober.host_setup import HostSetup
-from services.prober.survey import Survey, carry_over, unidentified, update
+from services.prober.news import News
+from services.prober.survey import Survey, carry_over
 
 # A first list that lacks a GPU could fail its pod, so slow cards get this long to answer.
 FIRST_ANSWERS_SECONDS = 2.0
@@ -29,7 +31,7 @@ def check(settings: Settings) -> None:
 
 
 def run(service: Service) -> None:
-    service.loop(Prober(service).step, follow=[keys.HOLDS])
+    service.loop(Prober(service).step, follow=[keys.HOLDS, keys.APPLIED])
 
 
 class Prober:
@@ -40,7 +42,9 @@ class Prober:
         self._backend = find_backend(service.settings)
         self._setup = HostSetup(service, self._backend, self._host)
         self._file = StateFile(service.settings.state_dir / "prober.json", Survey)
-        self._survey = carry_over(service.load(self._file), self._epoch(), utc_now())
+        self._news = News(service)
+        saved = service.load(self._file)
+        self._survey = carry_over(saved, self._epoch(), self._rules(saved), utc_now())
         self._holds: Holds | None = None
         self._driver: DriverWatch | None = None
 
@@ -48,7 +52,7 @@ class Prober:
         if self._epoch() != self._survey.epoch:
             raise FreshProcessNeeded("the driver was loaded or unloaded")
         try:
-            self._follow_lease()
+            self._follow_worker()
         finally:  # without Redis too, so that faults are noted while it is away
             sighting = self._look()
         waited = time.monotonic() - self._opened > FIRST_ANSWERS_SECONDS
@@ -63,15 +67,22 @@ class Prober:
     def _wanted_recut(self) -> float:
         return self._holds.recut if self._holds else 0.0
 
-    def _follow_lease(self) -> None:
-        holds = self._service.store.read(keys.HOLDS)[keys.HOLDS]
+    def _rules(self, survey: Survey | None) -> Rulebook:
+        settings, changes = self._service.settings, survey.rule_changes if survey else None
+        return Rulebook(changes, settings.disable_healthchecks, settings.enable_healthchecks)
+
+    def _follow_worker(self) -> None:
+        view = self._service.store.read(keys.HOLDS, keys.APPLIED)
+        holds, applied = view[keys.HOLDS], view[keys.APPLIED]
+        if applied:
+            self._survey = replace(self._survey, rule_changes=applied.health_rules)
         if holds and holds.is_news(self._holds, self._survey.epoch.boot):
             if self._driver and holds.recut != self._wanted_recut:
                 self._driver.look_again()
             self._holds, self._survey = holds, replace(self._survey, lease=holds.lease)
 
     def _look(self) -> Sighting:
-        sighting = Sighting(None, None, None, None, ())
+        sighting = Sighting(None, None, None, None, {})
         if self._driver is None and self._survey.lease is None:
             timeout, self._opened = self._service.settings.driver_timeout, time.monotonic()
             self._driver = DriverWatch(self._backend, timeout, self._service.wake)
@@ -81,9 +92,11 @@ class Prober:
             ):  # asked first: look() is then as new
                 self._recut = self._wanted_recut
             sighting = self._driver.look()
-        before, self._survey = self._survey, update(self._survey, sighting, utc_now())
+        before, rules = self._survey, self._rules(self._survey)
+        remedied = take_remedies(before, self._holds.remedies, rules) if self._holds else before
+        self._survey = update(remedied, sighting, rules, utc_now())
         self._service.save(self._file, self._survey)
-        self._tell(before, sighting)
+        self._news.tell(before, self._survey, sighting, rules)
         if self._driver and self._survey.lease:
             # Only a new process is sure to have neither the library nor a call into it.
             raise FreshProcessNeeded("the driver is to be released")
@@ -104,6 +117,7 @@ class Prober:
             driver_version=sighting.version,
             lease=survey.lease,
             recut=self._recut,
+            remedies=survey.remedies,
             nodes={id: nodes for card in survey.cards.values() for id, nodes in card.nodes.items()},
             links=survey.links,
         )
@@ -116,36 +130,3 @@ class Prober:
             keys.HEALTH.holding(survey.health()),
             keys.READINGS.holding({id: r for card in cards for id, r in card.readings.items()}),
         )
-
-    def _tell(self, before: Survey, sighting: Sighting) -> None:
-        service, trouble = self._service, sighting.trouble
-        if trouble or sighting.cards is not None:
-            none_found = "the driver lists no GPU" if sighting.cards == {} else None
-            service.problem("driver", str(trouble) if trouble else none_found)
-        silent = unidentified(self._survey, sighting).items()
-        service.warning("unidentified", "; ".join(f"GPU {i}: {t}" for i, t in silent) or None)
-        cards = sighting.answered
-        deaf = ", ".join(card.devices[0].label for card in cards if not card.sends_signals)
-        service.warning("signals", f"GPU {deaf} sends no error events" if deaf else None)
-
-        old_devices, devices = before.devices(), self._survey.devices()
-        for id, device in (old_devices | devices).items():
-            name = f"GPU {device.label} ({device.profile or device.model})"
-            if id not in old_devices:
-                service.event("DeviceFound", f"found {name}", device=id)
-            elif id not in devices:
-                service.event("DeviceGone", f"{name} no longer exists", device=id)
-        for id, card in self._survey.cards.items():
-            old, name = before.cards.get(id), f"GPU {devices[id].label}"
-            if card.health.reason == (old.health.reason if old else ""):
-                continue
-            if card.health.serves:
-                service.event("DeviceHealthy", f"{name} is healthy again", device=id)
-            else:
-                message = f"{name} is withdrawn: {card.health.reason}; {card.health.next_action}"
-                service.event("DeviceUnhealthy", message, "warning", device=id)
-        for fault, count in Counter(f for f in sighting.faults if not f.fatal).items():
-            if fault.device in devices:
-                times = f" {count} times" if count > 1 else ""
-                what = f"GPU {devices[fault.device].label} reported {fault.trouble.reason}{times}"
-                service.event("DeviceError", f"{what}, and stays in service", device=fault.device)

@@ -1,32 +1,47 @@
-"""From what the driver says to devices and their health. Pure."""
+"""What the prober knows of each card, and what of that outlives a reload or a reboot. Pure."""
 
+import re
 from datetime import datetime
 
 from msgspec.structs import replace
 
-from common.hardware.backend import Card
+from common.health import policy
+from common.health.policy import History
+from common.health.rulebook import Rulebook
 from common.model.device import Device, DeviceNode, Epoch
-from common.model.health import Health, Trouble
+from common.model.health import Health, RuleChange, Trouble
 from common.model.partition import Partitioning
 from common.model.record import Record
-from services.prober.driver import Links, Sighting
+from services.prober.driver import Links
 
-MISSING = Trouble("the driver no longer lists this GPU", "look for NVRM in the kernel log")
+RELOADED = Trouble("the driver was reloaded", "wait for discovery")
 
 
-class Verdict(Record, frozen=True):
-    """A fatal fault. It stands until the driver says that the card recovered, or is reloaded."""
+class EarlierVerdict(Record, frozen=True):
+    """How a fatal XID was stored before there were histories. It is only read."""
 
     trouble: Trouble
-    driver_agreed: bool = False  # without that, "not needed" may only mean that it never knew
+    driver_agreed: bool = False
 
 
 class KnownCard(Record, frozen=True):
     devices: tuple[Device, ...]  # itself, then its instances
     nodes: dict[str, tuple[DeviceNode, ...]]
     health: Health
-    verdict: Verdict | None = None
+    verdict: EarlierVerdict | None = None
     partitioning: Partitioning | None = None
+    instance_health: dict[str, Health] = {}  # where it is worse than the card's
+    trouble: Trouble | None = None  # why it cannot be seen, if that is no fault of its own
+    driver_asked: bool = False  # without that, "no recovery needed" may mean that it never knew
+    counters: dict[str, int] = {}
+    peaks: dict[str, int] = {}
+
+
+class Absentee(Record, frozen=True):
+    """A card of an earlier boot that this one has not shown."""
+
+    device: Device
+    since: datetime | None = None  # None until every card has had its time to answer
 
 
 class Survey(Record, frozen=True):
@@ -36,6 +51,11 @@ class Survey(Record, frozen=True):
     cards: dict[str, KnownCard] = {}
     links: Links = {}
     lease: str | None = None  # kept, so that a fresh prober does not open the library before asking
+    histories: dict[str, History] = {}  # by device, through reboots
+    parents: dict[str, str] = {}  # of instances that have a history
+    absent: dict[str, Absentee] = {}
+    rule_changes: dict[str, RuleChange] = {}
+    remedies: tuple[str, ...] = ()  # taken in
 
     def devices(self) -> dict[str, Device]:
         every = (device for card in self.cards.values() for device in card.devices)
@@ -46,78 +66,59 @@ class Survey(Record, frozen=True):
 
     def health(self) -> dict[str, Health]:
         """A card's health is its instances' too."""
-        return {device.id: card.health for card in self.cards.values() for device in card.devices}
+        present = {
+            device.id: card.instance_health.get(device.id, card.health)
+            for card in self.cards.values()
+            for device in card.devices
+        }
+        return present | {
+            id: _of_absentee(a.device, a.since) for id, a in self.absent.items() if a.since
+        }
 
 
-def carry_over(saved: Survey | None, epoch: Epoch, now: datetime) -> Survey:
+def carry_over(saved: Survey | None, epoch: Epoch, rules: Rulebook, now: datetime) -> Survey:
     """What still holds of a survey that an earlier process made."""
-    if saved is None or saved.epoch.boot != epoch.boot:
-        return Survey(epoch, lease=saved.lease if saved else None)
+    if saved is None:
+        return Survey(epoch)
+    saved = _migrated(saved, rules)
     if saved.epoch == epoch:
         return saved
-    unseen = Health("unhealthy", now, "the driver was reloaded", "wait for discovery")
+    rebooted = saved.epoch.boot != epoch.boot
+    histories = {
+        id: policy.cured(history, "reboot" if rebooted else "reset", rules)
+        for id, history in saved.histories.items()
+    }
+    survey = replace(saved, epoch=epoch, histories=histories)
+    if rebooted:
+        expected = {uuid: Absentee(card.devices[0]) for uuid, card in saved.cards.items()}
+        return replace(survey, cards={}, links={}, absent=saved.absent | expected)
+    unseen = Health("unhealthy", now, RELOADED.reason, RELOADED.next_action)
     cards = {
-        uuid: KnownCard(card.devices[:1], {uuid: card.nodes[uuid]}, unseen)
+        uuid: KnownCard(card.devices[:1], {uuid: card.nodes[uuid]}, unseen, trouble=RELOADED)
         for uuid, card in saved.cards.items()
     }
-    return Survey(epoch, cards, saved.links, saved.lease)
+    return replace(survey, cards=cards)
 
 
-def update(survey: Survey, sighting: Sighting, now: datetime) -> Survey:
-    answered = {card.devices[0].id: card for card in sighting.answered}
-    fatal = {fault.device: fault.trouble for fault in sighting.faults if fault.fatal}
-    cards = {}
-    for uuid in sorted(survey.cards.keys() | answered.keys()):
-        known, card = survey.cards.get(uuid), answered.get(uuid)
-        verdict = known.verdict if known else None
-        if uuid in fatal:
-            verdict = Verdict(verdict.trouble if verdict else fatal[uuid])
-        if card:
-            verdict = None if uuid in sighting.recovered else _reviewed(verdict, card)
-            recovery = card.recovery if isinstance(card.recovery, Trouble) else None
-            health = _health(verdict.trouble if verdict else recovery, known, now)
-            cards[uuid] = KnownCard(card.devices, card.nodes, health, verdict, card.partitioning)
-        elif known:
-            silence = _why_silent(known, sighting)
-            if verdict and silence and silence.needs_recovery:
-                verdict = replace(verdict, driver_agreed=True)
-            trouble = verdict.trouble if verdict else silence
-            health = _health(trouble, known, now) if trouble else known.health
-            cards[uuid] = replace(known, health=health, verdict=verdict)
-    return replace(survey, cards=cards, links=_merged(survey.links, sighting.links or {}))
+def _migrated(survey: Survey, rules: Rulebook) -> Survey:
+    cards, histories = dict(survey.cards), dict(survey.histories)
+    for uuid, card in survey.cards.items():
+        if card.verdict:
+            xids = {
+                f"xid-{xid}": 1 for xid in re.findall(r"XID (\d+)", card.verdict.trouble.reason)
+            }
+            histories[uuid] = policy.observe(History(), xids, None, rules, card.health.since)
+            cards[uuid] = replace(card, verdict=None, driver_asked=card.verdict.driver_agreed)
+    return replace(survey, cards=cards, histories=histories)
 
 
-def unidentified(survey: Survey, sighting: Sighting) -> dict[int, Trouble]:
-    """Cards that the driver counts but has never described."""
-    known = {card.devices[0].index for card in survey.cards.values()}
-    answers = (sighting.cards or {}).items()
-    return {i: answer for i, answer in answers if isinstance(answer, Trouble) and i not in known}
-
-
-def _reviewed(verdict: Verdict | None, card: Card) -> Verdict | None:
-    if verdict and isinstance(card.recovery, Trouble):
-        return replace(verdict, driver_agreed=True)
-    if verdict and verdict.driver_agreed and card.recovery == "not needed":
-        return None
-    return verdict
-
-
-def _why_silent(known: KnownCard, sighting: Sighting) -> Trouble | None:
-    """None while its answer may yet come."""
-    if sighting.cards is None:
-        return sighting.trouble
-    answer = sighting.cards.get(known.devices[0].index)
-    if isinstance(answer, Trouble):
-        return answer
-    return None if None in sighting.cards.values() else MISSING
-
-
-def _health(trouble: Trouble | None, known: KnownCard | None, now: datetime) -> Health:
-    since = known.health.since if known and known.health.serves == (trouble is None) else now
-    if trouble is None:
-        return Health("healthy", since)
-    return Health("unhealthy", since, trouble.reason, trouble.next_action)
-
-
-def _merged(old: Links, new: Links) -> Links:
-    return {uuid: old.get(uuid, {}) | new.get(uuid, {}) for uuid in sorted(old.keys() | new.keys())}
+def _of_absentee(device: Device, since: datetime) -> Health:
+    return Health(
+        "unhealthy",
+        since,
+        f"the {device.model} at {device.pci_address} is missing since the node booted",
+        "look for NVRM in the kernel log; if it was taken out, "
+        f"run `microgpu health clear` on {device.id}",
+        verdict="reboot",
+        signal="missing",
+    )

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from common.model.allocation import Allocation
 from common.model.device import Device
+from common.model.health import Health
 from common.model.pods import ApiPod, PodName
 from common.model.pools import Applied
 from common.model.shares import Share
 
 GONE_SECONDS = 5.0  # a restored instance may come back under the same UUID
+DEAD_SECONDS = 5.0  # to see whether other GPUs fail with it
 MISFIT_SECONDS = 2.0
 OVER_SHARE_SECONDS = 10.0  # two readings
 START_ANEW = "delete it, so that it can start anew"
@@ -24,6 +26,7 @@ class Finding(NamedTuple):
     remedy: str | None  # for a person; None if the pod is to be evicted
     patience: float  # how long it must stand before anything is said or done
     controller: str | None = None  # set if the successor may well end up the same
+    flees: bool = False  # from a dead device: under the fleet's cap, and with no room needed here
 
 
 def find_stranded(
@@ -88,3 +91,30 @@ def find_overuse(
             yield Finding(
                 share.uid, share.pod, "PodOverShare", reason, remedy, patience, pod.controller
             )
+
+
+def find_on_dead_devices(
+    pods: Mapping[str, ApiPod],
+    allocations: Iterable[Allocation],
+    health: Mapping[str, Health],
+    devices: Mapping[str, Device],
+    auto_evict: str,
+) -> Iterator[Finding]:
+    dead = {id for id, known in health.items() if known.is_dead and id in devices}
+    gpus = [id for id, device in devices.items() if not device.parent]
+    failed = sum(id in health and not health[id].runs_work for id in gpus)
+    for entry in allocations if auto_evict != "off" else ():
+        pod = pods.get(entry.pod_uid or "")
+        if entry.device not in dead or not pod or pod.terminating or pod.deleted or pod.finished:
+            continue
+        kind, remedy = "PodOnDeadDevice", None
+        if pod.controller is None:
+            remedy = f"no controller would replace it, so {START_ANEW}"
+        elif failed > max(1, len(gpus) / 2):
+            kind = "EvictionWithheld"
+            remedy = "most GPUs of this node have failed, so no pod is evicted; look at the driver"
+        elif auto_evict == "report":
+            kind, remedy = "WouldEvict", "it would be evicted, but AUTO_EVICT is report"
+        label, fault = devices[entry.device].label, health[entry.device].reason
+        reason = f"is on GPU {label}, which is dead ({fault})"
+        yield Finding(entry.pod_uid or "", pod.name, kind, reason, remedy, DEAD_SECONDS, flees=True)

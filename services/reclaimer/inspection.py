@@ -4,18 +4,25 @@ from collections.abc import Mapping
 
 from common.kube.api import ApiServer
 from common.model.allocation import Allocation
-from common.model.pods import ApiPod
 from common.model.shares import pod_shares
 from common.process.service import Service
 from common.store import keys
 from common.store.node import View
-from services.reclaimer.findings import find_misfits, find_overuse, find_stranded
+from services.reclaimer.evidence import Sight
+from services.reclaimer.findings import (
+    find_misfits,
+    find_on_dead_devices,
+    find_overuse,
+    find_stranded,
+)
+from services.reclaimer.leftovers import Leftovers
 from services.reclaimer.rescue import Rescue
 
 
 class Inspection:
     def __init__(self, service: Service, api: ApiServer | None) -> None:
         self._service = service
+        self.leftovers = Leftovers(service)
         self._rescue = Rescue(service, api)
         # Only a device that we once saw can have vanished: another plugin's unit IDs name none.
         self._once_seen: set[str] = set()
@@ -23,7 +30,7 @@ class Inspection:
     def follow(
         self,
         view: View,
-        pods: Mapping[str, ApiPod],
+        sight: Sight,
         before: Mapping[str, Allocation],
         allocations: Mapping[str, Allocation],
         resources: frozenset[str],
@@ -39,14 +46,23 @@ class Inspection:
             inventory and inventory.driver_version and inventory.recut and applied and advertised
         ):
             return
-        devices, cleans_up = view[keys.DEVICES], self._service.settings.clean_up_pods
+        settings, devices, pods = self._service.settings, view[keys.DEVICES], sight.api_pods
+        if sight.listing:
+            self.leftovers.follow(devices, view[keys.READINGS], allocations.values(), sight)
         shares = pod_shares(allocations.values(), applied, view[keys.READINGS])
         findings = [
             *find_stranded(
-                pods, allocations, self._once_seen - devices.keys(), resources, cleans_up
+                pods,
+                allocations,
+                self._once_seen - devices.keys(),
+                resources,
+                settings.clean_up_pods,
             ),
             *find_misfits(pods, allocations.values(), applied),
             *find_overuse(pods, shares, applied, devices),
+            *find_on_dead_devices(
+                pods, allocations.values(), view[keys.HEALTH], devices, settings.auto_evict
+            ),
         ]
         can_serve = any(n.healthy and n.registered for n in advertised.resources.values())
         self._rescue.follow(findings, can_serve)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from common.kube.api import ApiError, ApiServer
 from common.kube.eviction import evict
 from common.process.service import Service
+from common.store.permits import FleetCap
 from services.reclaimer.backoff import Backoff
 from services.reclaimer.findings import Finding
 
@@ -28,11 +29,16 @@ class Rescue:
         self._api = api
         self._cases: dict[tuple[str, str], _Case] = {}
         self._backoff = Backoff()
+        self._cap = FleetCap(
+            service.settings, "evictions", service.settings.fleet_evictions_per_hour
+        )
         self._evicting: threading.Thread | None = None
 
     def follow(self, findings: Iterable[Finding], can_serve: bool) -> None:
         now, found = time.monotonic(), {(f.uid, f.kind): f for f in findings}
         self._cases = {key: self._cases.get(key, _Case(now)) for key in found}
+        if not any(finding.flees for finding in found.values()):
+            self._service.warning("evictions", None)
         for key, finding in found.items():
             case = self._cases[key]
             if now - case.since < finding.patience:
@@ -44,7 +50,7 @@ class Rescue:
             idle = self._evicting is None or not self._evicting.is_alive()
             due = now >= case.not_before and self._backoff.allows(finding.controller, now)
             # Only while GPUs are on offer, or its successor would fail in the same way.
-            if finding.remedy is None and can_serve and idle and due:
+            if finding.remedy is None and (can_serve or finding.flees) and idle and due:
                 case.not_before = now + RETRY_SECONDS
                 self._backoff.note(finding.controller, now)
                 self._evicting = threading.Thread(target=self._evict, args=(finding,), daemon=True)
@@ -53,11 +59,22 @@ class Rescue:
     def _evict(self, finding: Finding) -> None:
         assert self._api, "only a pod that the API server has told of is to be evicted"
         try:
-            if evict(self._api, finding.name, finding.uid, dry_run=False):
+            if self._is_permitted(self._api, finding) and evict(
+                self._api, finding.name, finding.uid, dry_run=False
+            ):
                 self._tell(finding, "Evicted", f"{finding.name} was evicted; it {finding.reason}")
         except ApiError as error:
             self._tell(finding, "EvictionBlocked", f"cannot evict {finding.name}: {error}")
         time.sleep(EVICTION_GAP_SECONDS)
+
+    def _is_permitted(self, api: ApiServer, finding: Finding) -> bool:
+        if not finding.flees:
+            return True
+        if not evict(api, finding.name, finding.uid, dry_run=True):  # so that no permit is wasted
+            return False
+        refusal = self._cap.refusal(finding.uid)
+        self._service.warning("evictions", refusal)
+        return refusal is None
 
     def _tell(self, finding: Finding, kind: str, message: str) -> None:
         namespace, pod = finding.name

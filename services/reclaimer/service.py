@@ -23,6 +23,7 @@ from common.store.node import View
 from services.reclaimer.confirm import confirmed, shown_since
 from services.reclaimer.evidence import KubeletRun, Memory, Sight
 from services.reclaimer.inspection import Inspection
+from services.reclaimer.mps_clients import mps_clients
 from services.reclaimer.reconcile import Ledger, Scope, reconcile
 
 INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED, keys.APPLIED)
@@ -76,6 +77,7 @@ class Reclaimer:
         allocations = self._ledger.allocations
         self._tell(ledger.allocations, allocations)
         run = self._ledger.memory.run
+        self._inspection.follow(view, sight, ledger.allocations, allocations, self._scope.resources)
         state = LedgerState(
             epoch=self._epoch,
             searched=() if sight.checkpoint is None else tuple(sorted(self._devices)),
@@ -83,7 +85,8 @@ class Reclaimer:
             busy=tuple(sorted(self._ledger.busy_devices(self._devices))),
             init_units=tuple(sorted({u for a in allocations.values() if a.init for u in a.units})),
             confirmed_holds=confirmed(self._shown_holds, sight.now),
-            mps_clients=_mps_clients(allocations, self._applied),
+            mps_clients=mps_clients(allocations.values(), self._applied),
+            leftovers=self._inspection.leftovers.found,
         )
         labels = self._labels.labels if self._labels else None
         store.publish(
@@ -92,9 +95,6 @@ class Reclaimer:
             keys.LABELS.holding(labels),
         )
         self._service.warning("api", self._api_trouble())
-        self._inspection.follow(
-            view, sight.api_pods, ledger.allocations, allocations, self._scope.resources
-        )
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
@@ -107,6 +107,7 @@ class Reclaimer:
     def _stored_ledger(self) -> Ledger:
         view = self._service.store.read(keys.ALLOCATIONS, keys.LEDGER)
         allocations, state = view[keys.ALLOCATIONS], view[keys.LEDGER] or LedgerState()
+        self._inspection.leftovers.found = state.leftovers
         return Ledger(
             allocations, memory=Memory(KubeletRun(state.listed_by, _pods_of(allocations)))
         )
@@ -125,7 +126,7 @@ class Reclaimer:
         serving, self._applied = self._scope.serving, view[keys.APPLIED] or self._applied
         if inventory := view[keys.INVENTORY]:  # if not, Redis was wiped; what we knew still holds
             self._epoch, self._devices = inventory.epoch, view[keys.DEVICES]
-            serving = frozenset(id for id, health in view[keys.HEALTH].items() if health.serves)
+            serving = frozenset(id for id, health in view[keys.HEALTH].items() if health.runs_work)
         self._scope = Scope(resources, frozenset(self._devices), serving)
 
     def _look(self, ledger: Ledger, claims: list[Claim], advertised: Advertised) -> Sight:
@@ -147,7 +148,7 @@ class Reclaimer:
             units = self._kubelet.allocatable_units() if awaited else set()
             offered = None if units is None else set(map(UnitOwners(self._devices), units))
             listing = self._kubelet.list()
-            if checkpoint is not None:
+            if checkpoint is not None and self._devices:  # without them, short IDs name nothing
                 self._shown_holds = shown_since(shown_before, advertised.holds, offered, now)
             service.warning("kubelet", unreadable)
         except KubeletUnavailable as error:
@@ -191,17 +192,6 @@ class Reclaimer:
 
 def _pods_of(allocations: Mapping[str, Allocation]) -> frozenset[PodName]:
     return frozenset(PodName(entry.namespace, entry.pod) for entry in allocations.values())
-
-
-def _mps_clients(
-    allocations: Mapping[str, Allocation], applied: Applied
-) -> dict[str, tuple[str, ...]]:
-    clients: dict[str, tuple[str, ...]] = {}
-    for entry in sorted(allocations.values(), key=lambda entry: (entry.since, entry.key)):
-        assignment = applied.assignments.get(entry.device)
-        if assignment and assignment.cut.mps and not entry.init:
-            clients[entry.device] = (*clients.get(entry.device, ()), entry.units[0])
-    return clients
 
 
 def _is_another_pod(a: Allocation, b: Allocation) -> bool:

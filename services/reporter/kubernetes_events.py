@@ -18,7 +18,14 @@ from services.reporter.event_budget import EventBudget
 log = logging.getLogger(__name__)
 
 ROUTINE = {"Allocated", "Released", "DeviceFound", "DeviceGone", "OrderSucceeded"}
-REACH_PODS = {"DeviceUnhealthy", "DeviceHealthy", "DeviceError", "Cordoned", "MpsDaemonEnded"}
+REACH_PODS = {
+    "DeviceUnhealthy",
+    "DeviceDegraded",
+    "DeviceHealthy",
+    "DeviceError",
+    "Cordoned",
+    "MpsDaemonEnded",
+}
 
 
 class KubernetesEvents:

@@ -38,12 +38,13 @@ class NodeMetrics(Collector):
         ):
             yield GaugeMetricFamily(f"microgpu_{name}", help, value=int(value))
         if self.view:
-            yield from self._services()
+            yield from self._services(self.view)
             yield from self._units(self.view)
             yield from self._devices(self.view)
+            yield from self._health(self.view)
             yield from self._shares(self.view)
 
-    def _services(self) -> Iterator[Metric]:
+    def _services(self, view: View) -> Iterator[Metric]:
         up = _gauge("service_up", "1 if the service is reporting.", "service")
         restarts = CounterMetricFamily(
             "microgpu_service_restarts", "Restarts after a crash or a hang.", labels=["service"]
@@ -51,7 +52,14 @@ class NodeMetrics(Collector):
         for name, service in self.status.services.items():
             up.add_metric([name], service.running)
             restarts.add_metric([name], service.restarts)
-        yield from (up, restarts)
+        warning = _gauge(
+            "warning", "1 for each topic of a problem or a warning.", "service", "topic"
+        )
+        for name, report in view[keys.SERVICES].items():
+            is_live = name in self.status.services and self.status.services[name].running
+            for topic in report.topics if is_live else ():
+                warning.add_metric([name, topic], 1)
+        yield from (up, restarts, warning)
 
     def _units(self, view: View) -> Iterator[Metric]:
         units = _gauge("units", "Units that the kubelet was told of.", "resource", "state")
@@ -63,6 +71,21 @@ class NodeMetrics(Collector):
         for entry in view[keys.ALLOCATIONS].values():
             allocated.add_metric([getattr(entry, label) for label in labels], len(entry.units))
         yield from (units, allocated)
+
+    def _health(self, view: View) -> Iterator[Metric]:
+        devices, labels = view[keys.DEVICES], ("device", "index", "model")
+        healthy = _gauge("device_healthy", "1 if the device's health lets it serve.", *labels)
+        detail = _gauge(
+            "device_health", "Always 1.", *labels, "state", "verdict", "signal", "reason"
+        )
+        for id, last in view[keys.HEALTH].items():
+            names = [id, devices[id].label, devices[id].model] if id in devices else [id, "", ""]
+            health = self.status.current(last)
+            if health.state != "unknown":
+                healthy.add_metric(names, health.serves)
+            why = [health.verdict or "", health.signal or "", health.reason]
+            detail.add_metric([*names, health.state, *why], 1)
+        yield from (healthy, detail)
 
     def _shares(self, view: View) -> Iterator[Metric]:
         labels = ("namespace", "pod", "device")
@@ -79,17 +102,14 @@ class NodeMetrics(Collector):
         yield from (allowed, used, over)
 
     def _devices(self, view: View) -> Iterator[Metric]:
-        devices, health, readings = view[keys.DEVICES], view[keys.HEALTH], view[keys.READINGS]
+        devices, readings = view[keys.DEVICES], view[keys.READINGS]
         labels = ("device", "index", "model")
-        healthy = _gauge("device_healthy", "1 if the device is healthy.", *labels)
         memory = _gauge("device_memory_bytes", "All of the device's memory.", *labels)
         sensors = [_gauge(f"device_{name}", help, *labels) for name, help, _, _ in _READINGS]
         for id, device in devices.items():
             names = [id, device.label, device.model]
             memory.add_metric(names, device.memory_mib * MIB)
-            if id in health:
-                healthy.add_metric(names, health[id].serves)
             for sensor, (_, _, attribute, scale) in zip(sensors, _READINGS, strict=True):
                 if (value := getattr(readings.get(id), attribute, None)) is not None:
                     sensor.add_metric(names, value * scale)
-        yield from (healthy, memory, *sensors)
+        yield from (memory, *sensors)

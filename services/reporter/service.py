@@ -17,6 +17,7 @@ from common.store.connection import StoreUnavailable, cluster_server
 from services.reporter.couriers import Counts, Courier, MigLabel, Mirror
 from services.reporter.kubernetes_events import KubernetesEvents
 from services.reporter.metrics import METRIC_KEYS, NodeMetrics
+from services.reporter.node_condition import NodeCondition
 from services.reporter.summary import INPUT_KEYS, summarise
 from services.reporter.web import Reply, WebServer
 
@@ -52,6 +53,7 @@ class Reporter:
         if api := find_api_server(settings):
             self._couriers.append(Courier(service, "events", KubernetesEvents(service, api).send))
             self._couriers.append(Courier(service, "MIG label", MigLabel(service, api).follow))
+            self._couriers.append(Courier(service, "condition", NodeCondition(service, api).follow))
             if settings.warn_scheduler:
                 self._couriers.append(Courier(service, "counts", Counts(service, api).follow))
 

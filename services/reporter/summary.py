@@ -16,12 +16,11 @@ INPUT_KEYS = (
     keys.ADVERTISED,
     keys.HOLDS,
 )
-SILENCE_SECONDS = 8.0
 
 
 def summarise(view: View, now: float, version: str) -> NodeStatus:
     reports = view[keys.SERVICES]
-    live = {name: r for name, r in reports.items() if abs(now - r.beat) < SILENCE_SECONDS}
+    live = {name: r for name, r in reports.items() if r.is_live(now)}
     inventory, devices, holds = view[keys.INVENTORY], view[keys.DEVICES], view[keys.HOLDS]
     applied, advertised = view[keys.APPLIED] or Applied(), view[keys.ADVERTISED] or Advertised()
 

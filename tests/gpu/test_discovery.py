@@ -52,7 +52,7 @@ def test_a_sound_card_has_readings_links_and_driver_files():
     nvidia_smi("-L")
     backend, version, cards = discover()
     gpus = [card.devices[0] for card in cards]
-    assert all(card.recovery in ("not needed", "unknown") for card in cards)
+    assert not any(card.signs.needs_recovery for card in cards)
     assert 0 < cards[0].readings[gpus[0].id].temperature_celsius < 110
     assert all(len(row) == len(gpus) - 1 for row in backend.links(gpus).values())
     assert any("libcuda.so" in mount.path for mount in backend.driver_files(version).mounts)

@@ -24,7 +24,7 @@ def exclusive(node):
 
 def start_with_mps(node, pool=MPS, simulate="1xa100-40gb", units=39):
     node.configure(pool).start(SIMULATE=simulate)
-    wait_for("the reason", lambda: "the mps service has not run" in node.cli("status"))
+    wait_for("the reason", lambda: "the mps service is not running" in node.cli("status"))
     service = node.spawn("mps")
     node.wait_for_healthy(units)
     return service
@@ -108,6 +108,7 @@ def test_an_mps_container_gets_limits_by_its_units_and_never_starts_without_the_
     service.kill()
     daemon(node).kill()
     wait_for("a refusal", lambda: "would have no limits" in str(node.kubelet.why_not_started(pod)))
+    node.wait_for_healthy(0)
     node.stop()  # and its Redis with it
     node.spawn("mps")
     wait_for(
@@ -150,3 +151,27 @@ def test_the_mode_and_the_daemons_follow_mig_a_reboot_and_the_config(node):
     node.configure({"resource": RESOURCE}).wait_for_healthy(3)
     assert exclusive(node) == [False, False]
     wait_until_equal(lambda: [g.processes for g in Machine(node.state_dir).state().gpus], [[], []])
+
+
+def test_a_ledger_made_without_the_devices_frees_no_gpu_for_a_new_cut(node):
+    node.configure(MEMORY).start(SIMULATE="1xt4").wait_for_healthy(14)
+    node.admit("a", 10)
+    node.configure(MEMORY | {"memoryUnit": "256MiB"}).wait_for_healthy(0)
+    prober = node.child("prober")
+    prober.suspend()
+    node.redis.flushall()
+    node.kill("reclaimer")
+    wait_for("a ledger", lambda: node.redis.get(node.key("ledger")))
+    node.child("reclaimer").suspend()
+    prober.resume()
+    node.cli("cordon", "node1", 0)
+    wait_for("the cordon", lambda: "cordoned" in node.cli("status"))
+    assert node.status()["cuts"][node.uuid(0)]["unit_mib"] == 1024
+
+
+def test_a_gpu_that_someone_else_made_exclusive_is_not_time_sliced(node):
+    node.configure({"resource": RESOURCE, "replicas": 2}).start(SIMULATE="2xt4")
+    with Machine(node.state_dir).change() as state:
+        state.gpus[0].compute_mode = 3
+    node.wait_for_healthy(2)
+    wait_for("the reason", lambda: "nvidia-smi -c DEFAULT" in node.cli("status"))

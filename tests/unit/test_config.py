@@ -9,6 +9,7 @@ from common.config.settings import Settings, resolve_settings
 from common.config.sources import Reader
 from common.errors import NewerFormat, UserError
 from common.hardware.simulator.models import parse_simulation
+from common.model.health import Escalation, RuleChange
 from common.model.pools import Applied, Pool, Terms
 from services.mig.resolve import resolve
 from tests.support.configs import config_of, run_config
@@ -174,10 +175,12 @@ def test_a_folder_is_read_as_a_mounted_config_map(tmp_path):
     (tmp_path / "only").write_text(CLEAN)
     assert reader.read(tmp_path).name_for(None, None) == "only"
     (tmp_path / "broken").write_text("pools: [")
+    (tmp_path / "cut-short").write_text("")
     shelf = reader.read(tmp_path)
     assert shelf.get(shelf.name_for("only", "broken")).pools == POOLS
     for label, message in {
         "broken": "broken, line 1",
+        "cut-short": "is empty",
         "onyl": "choose only with",
         None: "'default'",
     }.items():
@@ -196,3 +199,30 @@ def test_aliases_cannot_multiply_a_config_maps_text(tmp_path):
     copies = "".join(f"  copy{number}: *text\n" for number in range(50))
     with pytest.raises(UserError, match="256 KiB in all"):
         read(tmp_path, f"kind: ConfigMap\ndata:\n  first: &text {'x' * 10000}\n{copies}")
+
+
+def test_health_rules_are_read_written_and_checked(tmp_path):
+    text = """
+    version: 1
+    health:
+      48: isolated
+      thermal: {after: 0, quiet: 1.5m, lasting: {for: 2h, verdict: reset}}
+      xid-13: {repeats: {times: 3, within: 1d, verdict: degraded}}
+    """
+    rules = {
+        "xid-48": RuleChange("isolated"),
+        "thermal": RuleChange(None, 0, 90, lasting=Escalation("reset", 7200)),
+        "xid-13": RuleChange(repeats=Escalation("degraded", 86400, 3)),
+    }
+    converted = run_config(tmp_path, "convert", text, "-o", "json").stdout
+    jsonschema.validate(
+        json.loads(converted),
+        json.loads(files("common.config").joinpath("schema.json").read_text()),
+    )
+    for form in (text, converted):
+        assert read(tmp_path, form) == ()
+        assert (
+            Reader(Settings(), None).read(tmp_path / "config.yaml").get("default").health == rules
+        )
+    with pytest.raises(UserError, match="line 5: unknown signal 'therml'; use thermal"):
+        read(tmp_path, text.replace("thermal", "therml"))

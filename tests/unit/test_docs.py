@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from common.config.pools_file import POOL_KEYS
 from common.config.settings import OPTIONS, flag_of
-from common.hardware.nvidia.xids import FATAL_XIDS
+from common.health.defaults import DEFAULTS
 from common.model.allocation import Allocation
 from common.model.device import Device
 from common.model.event import Event
@@ -42,13 +42,16 @@ def test_every_public_field_is_listed(record):
     assert [field for field in record.__struct_fields__ if f"`{field}`" not in page("keys")] == []
 
 
-def test_the_fatal_xids_are_listed():
-    listed = re.search(r"a repair: ([^.]*)\.", page("health"))[1]
-    assert [int(xid) for xid in re.findall(r"\d+", listed)] == sorted(FATAL_XIDS)
+def test_the_default_rules_are_listed():
+    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", page("health-rules"), re.MULTILINE))
+    for code, rule in DEFAULTS.items():
+        assert re.search(rf"\b{code.removeprefix('xid-')}\b", rows[rule.verdict]), code
 
 
 def test_the_example_configs_work_and_every_key_is_listed(tmp_path):
-    for example in re.findall(r"```yaml\n(version.*?)```", page("config"), re.DOTALL):
+    for example in re.findall(
+        r"```yaml\n(version.*?)```", page("config") + page("health-rules"), re.DOTALL
+    ):
         assert check(tmp_path, example, "8xa100-40gb")["resources"]
     assert [key for key in POOL_KEYS if f"`{key}`" not in page("config")] == []
 
@@ -64,3 +67,8 @@ def test_the_example_plan_is_what_the_command_prints():
         r"```console\n\$ microgpu (.*?)\n(.*?)```", page("mig"), re.DOTALL
     ).groups()
     assert CliRunner().invoke(microgpu, command.split()).output == printed
+
+
+def test_every_alert_has_a_runbook_entry():
+    alerts = re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yaml").read_text())
+    assert alerts == re.findall(r"^\| `(\w+)`", page("alerts"), re.MULTILINE)

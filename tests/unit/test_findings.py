@@ -1,10 +1,13 @@
+import pytest
+
 from common.model.allocation import Allocation
+from common.model.health import Health
 from common.model.pods import ApiPod, PodName
 from common.model.pools import Applied, Assignment
 from common.model.units import Cut
 from services.reclaimer.backoff import Backoff
-from services.reclaimer.findings import find_misfits, find_stranded
-from tests.support.records import EPOCH, NOW
+from services.reclaimer.findings import find_misfits, find_on_dead_devices, find_stranded
+from tests.support.records import EPOCH, NOW, by_id, gpu
 
 
 def test_only_pods_that_we_have_failed_are_stranded():
@@ -55,3 +58,26 @@ def test_one_controllers_evictions_grow_apart_and_hold_up_no_other():
             times.append(now)
     assert times == [0, 10, 30, 70, 150, 310, 610, 910]
     assert backoff.allows("b", 911)
+
+
+@pytest.mark.parametrize(
+    ("dead", "of", "mode", "controller", "outcome"),
+    [
+        (1, 4, "on", "set", ("PodOnDeadDevice", True)),
+        (2, 4, "on", "set", ("PodOnDeadDevice", True)),
+        (1, 1, "on", "set", ("PodOnDeadDevice", True)),
+        (3, 4, "on", "set", ("EvictionWithheld", False)),
+        (1, 4, "on", None, ("PodOnDeadDevice", False)),
+        (1, 4, "report", "set", ("WouldEvict", False)),
+        (1, 4, "off", "set", None),
+        (0, 4, "on", "set", None),
+    ],
+)
+def test_who_is_evicted_from_a_dead_gpu(dead, of, mode, controller, outcome):
+    devices = by_id(*map(gpu, range(of)))
+    verdicts = {id: "reset" if device.index < dead else "finish" for id, device in devices.items()}
+    health = {id: Health("unhealthy", NOW, verdict=verdict) for id, verdict in verdicts.items()}
+    pods = {"uid": ApiPod(PodName("d", "a"), controller=controller)}
+    entry = Allocation("r", "GPU-0", ("GPU-0",), "device-lost", "d", "a", "uid", "main", NOW)
+    found = find_on_dead_devices(pods, [entry], health, devices, mode)
+    assert next(((finding.kind, finding.remedy is None) for finding in found), None) == outcome

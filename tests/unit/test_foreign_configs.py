@@ -76,6 +76,12 @@ def wrapped(head, text):
             ["--name", "other"],
             {GPU: 4},
         ),
+        ("devicePlugin: {deviceSplitCount: 20}\nresourceName: a.com/b", [], {"a.com/b": 40}),
+        (
+            "devicePlugin: {env: [{name: MIG_STRATEGY, value: mixed}]}",
+            ["--mig", "7g.40gb"],
+            {GPU: 1, f"{MIG}7g.40gb": 1},
+        ),
         (GPUSHARE, [], {"aliyun.com/gpu-mem": 39 + 14}),
     ],
 )
@@ -119,6 +125,7 @@ def test_what_is_not_honoured_is_named(text, note, tmp_path):
         (SLICED.replace("3", "1"), "line 6: give a whole number from 2"),
         (SLICED.replace("v1", "v2"), "line 1: .*only version v1"),
         (wrapped("kind: ConfigMap\ndata:\n  a: |\n", SLICED.replace("3", "x")), "line 9: "),
+        ("config: {maps: {a: b}}", "unknown key 'maps'; use map"),
         ("config: {name: elsewhere}", "in the ConfigMap elsewhere"),
         ("version: v1\nmig-configs: {}", "give it as MIG_CONFIG_FILE"),
     ],

@@ -16,6 +16,7 @@ from common.hardware.simulator import abi, actions
 from common.hardware.simulator.models import MODELS
 from common.hardware.simulator.state import DRIVER_VERSION, Process
 from common.model.device import DeviceNode, Inventory
+from common.model.health import Signal
 from common.model.readings import DeviceProcess
 from tests.support.hardware import gpus_and_links, simulated
 from tests.support.records import EPOCH
@@ -29,7 +30,8 @@ def test_every_model_is_discovered_sound(model, tmp_path):
     assert (gpu.model, gpu.memory_mib) == (MODELS[model].product, MODELS[model].memory_mib)
     assert (gpu.index, gpu.minor, gpu.numa_node, gpu.pci_address) == (1, 0, 1, "0000:19:00.0")
     assert [node.path for node in card.nodes[gpu.id]] == ["/dev/nvidia0"]
-    assert card.recovery == "not needed"
+    assert (card.signs.needs_recovery, card.signs.conditions) == (False, {})
+    assert not any(card.signs.counters.values())
 
 
 def test_h200_has_no_numa_node_and_its_reserve_is_not_in_use(tmp_path):
@@ -45,7 +47,7 @@ def test_an_old_driver_that_lacks_newer_calls_still_serves(tmp_path, monkeypatch
         monkeypatch.delitem(abi.FUNCTIONS, f"nvmlDevice{call}")
     card = simulated(tmp_path, "1xt4")[0].inspect(0)
     assert card.devices[0].memory_mib == 15360
-    assert card.recovery == "unknown"
+    assert (card.signs.needs_recovery, card.signs.conditions) == (None, {})
     assert card.readings[card.devices[0].id].processes is None
 
 
@@ -116,8 +118,7 @@ def test_a_lost_gpu_is_named_by_its_event_and_fails_with_a_remedy(tmp_path):
     gpu = backend.inspect(1).devices[0]
     with machine.change() as state:
         actions.raise_xid(state, 1, 79)
-    index, fault = backend.next_signal(5)
-    assert (index, fault.device, fault.fatal) == (1, gpu.id, True)
+    assert backend.next_signal(5) == (1, (Signal(gpu.id, "xid-79"),))
     with pytest.raises(DriverError) as raised:
         backend.inspect(1)
     assert str(raised.value.trouble) == "the GPU is lost; reboot the node"
@@ -203,7 +204,7 @@ def test_a_recovery_action_that_we_do_not_act_on_is_no_recovery(action, tmp_path
     backend, machine = simulated(tmp_path, "1xt4")
     with machine.change() as state:
         state.gpus[0].recovery_action = action
-    assert backend.inspect(0).recovery == "unknown"
+    assert backend.inspect(0).signs.needs_recovery is None
 
 
 def test_a_mig_gpu_that_tells_neither_its_memory_nor_its_errors_still_serves(tmp_path, monkeypatch):
@@ -214,3 +215,29 @@ def test_a_mig_gpu_that_tells_neither_its_memory_nor_its_errors_still_serves(tmp
         actions.partition(state, 0, ["2g.12gb"])
     card = backend.inspect(0)
     assert (card.devices[1].profile, card.sends_signals) == ("2g.12gb", False)
+
+
+@pytest.mark.parametrize(
+    ("sign", "model"),
+    [
+        *((sign, "h200") for sign in ("remap-pending", "remap-failed", "thermal", "power-brake")),
+        *((sign, "h200") for sign in ("pcie-narrow", "fabric-starting", "fabric-failed")),
+        *((sign, "v100-32gb") for sign in ("pages-pending", "pages-worn")),
+    ],
+)
+def test_each_lasting_state_is_read_as_its_condition(sign, model, tmp_path):
+    backend, machine = simulated(tmp_path, f"2x{model}")
+    with machine.change() as state:
+        actions.show_sign(state, 0, sign)
+        actions.run_process(state, "0", 77)
+    assert [list(backend.inspect(index).signs.conditions) for index in (0, 1)] == [[sign], []]
+
+
+def test_errors_and_links_are_counted(tmp_path):
+    backend, machine = simulated(tmp_path, "2xa100-40gb")
+    with machine.change() as state:
+        for sign in ("double-bit", "nvlink-errors", "nvlink-down"):
+            actions.show_sign(state, 0, sign)
+    signs = backend.inspect(0).signs
+    assert signs.counters == {"ecc-handled": 1, "nvlink-errors": 100}
+    assert signs.gauges == {"nvlink-down": 11}

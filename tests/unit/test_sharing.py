@@ -124,3 +124,19 @@ def test_the_size_of_a_list_is_foretold_to_the_byte(cut, numa_node):
     device = gpu(0, numa_node=numa_node)
     sent = _device_list([Lot(device, cut, Terms(), False, frozenset())])
     assert sent.ByteSize() == list_bytes(device, cut)
+
+
+def test_a_unit_does_not_pass_for_one_of_another_size():
+    (unit,) = units(MEMORY, 1)
+    assert MEMORY.has("GPU-0", unit)
+    assert not replace(MEMORY, unit_mib=50).has("GPU-0", unit)
+    assert not replace(MEMORY, mps=True).has("GPU-0", unit)
+
+
+def test_a_degraded_gpu_is_chosen_last():
+    health = dict.fromkeys(DEVICES, Health("healthy", NOW)) | {"GPU-0": Health("degraded", NOW)}
+    assert chosen(offer_of(Cut(), health=health), list(DEVICES), 2) == {1: 1, 2: 1}
+    assert chosen(offer_of(Cut(), health=health), list(DEVICES), 3) == {0: 1, 1: 1, 2: 1}
+    assert chosen(offer_of(REPLICAS, health=health), units(REPLICAS, 9, 1, 0), 1) == {1: 1}
+    assert chosen(offer_of(MEMORY, True, health=health), units(MEMORY, 4, 9, 0), 4) == {1: 4}
+    assert chosen(offer_of(MEMORY, True, health=health), units(MEMORY, 4, 3, 3), 4) == {0: 4}

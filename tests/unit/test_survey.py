@@ -1,58 +1,93 @@
+from collections import Counter
+
+import msgspec
 import pytest
 
-from common.hardware.backend import Card
+from common.hardware.backend import Card, Signs
+from common.health.rulebook import Rulebook
 from common.model.device import Epoch
-from common.model.health import Fault, Trouble
+from common.model.health import Remedy, Signal, Trouble
+from services.prober.assessment import take_remedies, unidentified, update
 from services.prober.driver import Sighting
-from services.prober.survey import MISSING, Survey, carry_over, unidentified, update
+from services.prober.survey import Survey, carry_over
 from tests.support.records import EPOCH, NOW, gpu, instance
 
-XID = Fault("GPU-0", True, Trouble("XID 48", "reset"))
-RESET = Trouble("the driver asks for a reset", "reset")
-HUNG = Trouble("a call hangs", "reset")
+RULES = Rulebook()
+SOUND, ASKING = Signs(False), Signs(True, {"recovery-reset": ""})
+HUNG = Trouble("a call hangs", "reset", "hung")
+REBOOT = Epoch("boot-2", "load-1")
 
 
-def card(index, recovery="not needed"):
-    devices = (gpu(index, partitioned=True), instance(index, 0))
-    return Card(devices, {device.id: () for device in devices}, {}, recovery)
+def card(index, signs=SOUND, instances=2):
+    whole = gpu(index, partitioned=True, pci_address=f"slot-{index}")
+    devices = (whole, *(instance(index, position) for position in range(instances)))
+    return Card(devices, {device.id: () for device in devices}, {}, signs)
 
 
-def sighting(*answers, faults=(), recovered=()):
-    return Sighting("580", None, dict(enumerate(answers)), {}, faults, frozenset(recovered))
+def sighting(*answers, signals=(), recovered=()):
+    counted = Counter(Signal(*signal) for signal in signals)
+    return Sighting("580", None, dict(enumerate(answers)), {}, counted, frozenset(recovered))
 
 
-def after(*sightings):
-    survey = update(Survey(EPOCH), sighting(card(0), card(1)), NOW)
+CALM = sighting(card(0), card(1))
+FAULT = sighting(card(0), card(1), signals=[("GPU-0", "xid-48")])
+FAMILY = ("GPU-0", "MIG-0-0", "MIG-0-1")
+
+
+def after(*sightings, survey=None):
+    survey = survey or update(Survey(EPOCH), CALM, RULES, NOW)
     for seen in sightings:
-        survey = update(survey, seen, NOW)
+        survey = update(survey, seen, RULES, NOW)
     return survey
 
 
-def reasons(survey):
-    return {id: health.reason for id, health in survey.health().items() if not health.serves}
-
-
-FAULT = sighting(card(0), card(1), faults=(XID,))
+def signals(survey):
+    return {id: h.signal or h.reason for id, h in survey.health().items() if h.state != "healthy"}
 
 
 def test_a_fault_reaches_the_gpu_and_its_instances_only():
-    assert reasons(after(FAULT)) == {"GPU-0": "XID 48", "MIG-0-0": "XID 48"}
+    assert signals(after(FAULT)) == dict.fromkeys(FAMILY, "xid-48")
 
 
-@pytest.mark.parametrize("between", [card(0), card(0, "unknown"), HUNG, None])
+def test_an_instances_fault_spares_its_siblings_though_the_gpu_counts_it():
+    counting = card(0, Signs(None, counters={"ecc-double-bit": 1}))
+    seen = sighting(counting, card(1), signals=[("MIG-0-1", "xid-95")])
+    assert signals(after(seen)) == {"MIG-0-1": "xid-95"}
+
+
+@pytest.mark.parametrize("between", [card(0), card(0, Signs()), HUNG, None])
 def test_a_driver_that_never_asked_for_a_reset_clears_no_fault(between):
-    assert "GPU-0" in reasons(after(FAULT, sighting(between, card(1)), sighting(card(0), card(1))))
+    assert "GPU-0" in signals(after(FAULT, sighting(between, card(1)), CALM))
 
 
 def test_a_fault_ends_when_the_driver_stops_asking_for_a_reset():
-    asked = sighting(card(0, RESET), card(1))
-    assert reasons(after(FAULT, asked))["GPU-0"] == "XID 48"
-    assert reasons(after(FAULT, asked, sighting(card(0), card(1)))) == {}
-    assert reasons(after(FAULT, sighting(card(0), card(1), recovered=["GPU-0"]))) == {}
+    asked = sighting(card(0, ASKING), card(1))
+    assert signals(after(FAULT, asked))["GPU-0"] == "xid-48"
+    assert signals(after(FAULT, asked, CALM)) == {}
+    assert signals(after(FAULT, sighting(card(0), card(1), recovered=["GPU-0"]))) == {}
+
+
+def test_a_count_that_rose_unwatched_is_a_fault_until_it_is_cleared():
+    counting = sighting(card(0, Signs(counters={"ecc-double-bit": 2})), card(1))
+    faulty = after(counting)
+    assert signals(faulty)["GPU-0"] == "ecc-double-bit"
+    cleared = take_remedies(faulty, [Remedy("job", "GPU-0", "clear")], RULES)
+    assert signals(after(counting, survey=cleared)) == {}
+    assert signals(
+        take_remedies(after(FAULT, survey=cleared), [Remedy("job", "GPU-0", "clear")], RULES)
+    )
+
+
+def test_only_a_link_that_was_up_is_missed():
+    def links(count):
+        return sighting(card(0, Signs(gauges={"nvlink-down": count})), card(1))
+
+    assert signals(after(links(4))) == {}
+    assert signals(after(links(12), links(11)))["GPU-0"] == "nvlink-down"
 
 
 def test_a_gpu_that_leaves_the_drivers_list_stays_with_a_reason():
-    assert reasons(after(sighting(card(0))))["GPU-1"] == MISSING.reason
+    assert signals(after(sighting(card(0))))["GPU-1"] == "missing"
 
 
 def test_an_answer_that_is_not_yet_due_changes_nothing():
@@ -66,8 +101,46 @@ def test_a_gpu_that_never_answered_is_told_of():
 
 def test_what_outlives_a_restart_a_driver_reload_and_a_reboot():
     faulty = after(FAULT)
-    assert carry_over(faulty, EPOCH, NOW) == faulty
-    reloaded = carry_over(faulty, Epoch(EPOCH.boot, "load-2"), NOW)
-    assert reasons(reloaded).keys() == reloaded.devices().keys() == {"GPU-0", "GPU-1"}
-    assert reasons(update(reloaded, sighting(card(0), card(1)), NOW)) == {}
-    assert carry_over(faulty, Epoch("boot-2", "load-1"), NOW).cards == {}
+    assert carry_over(faulty, EPOCH, RULES, NOW) == faulty
+    reloaded = carry_over(faulty, Epoch(EPOCH.boot, "load-2"), RULES, NOW)
+    assert signals(reloaded).keys() == reloaded.devices().keys() == {"GPU-0", "GPU-1"}
+    assert signals(after(CALM, survey=reloaded)) == {}
+    isolated = take_remedies(faulty, [Remedy("a", "GPU-1", "isolate", "spent")], RULES)
+    rebooted = after(CALM, survey=carry_over(isolated, REBOOT, RULES, NOW))
+    assert signals(rebooted) == dict.fromkeys(("GPU-1", "MIG-1-0", "MIG-1-1"), "spent")
+
+
+def test_recutting_a_gpu_lifts_no_instances_isolation():
+    isolated = after(
+        CALM, survey=take_remedies(after(), [Remedy("a", "MIG-0-1", "isolate", "bad")], RULES)
+    )
+    assert signals(isolated) == {"MIG-0-1": "bad"}
+    assert "GPU-0" in signals(after(sighting(card(0, instances=1), card(1)), survey=isolated))
+
+
+def test_a_gpu_of_the_last_boot_is_missed_until_it_returns_is_replaced_or_is_cleared():
+    booted = carry_over(after(), REBOOT, RULES, NOW)
+    assert signals(after(sighting(card(0), None), survey=booted)) == {}
+    lacking = after(sighting(card(0)), survey=booted)
+    assert signals(lacking) == {"GPU-1": "missing"}
+    again = carry_over(lacking, Epoch("boot-3", "load-1"), RULES, NOW)
+    assert signals(after(sighting(card(0)), survey=again)) == {"GPU-1": "missing"}
+    new = Card((gpu(7, pci_address="slot-1"),), {"GPU-7": ()}, {}, SOUND)
+    for mended in (CALM, sighting(card(0), new)):
+        assert signals(after(mended, survey=lacking)) == {}
+    assert signals(take_remedies(lacking, [Remedy("job", "GPU-1", "clear")], RULES)) == {}
+
+
+def test_a_verdict_stored_without_a_history_still_stands():
+    trouble = {"reason": "XID 95: uncontained memory error", "next_action": "reset"}
+    stored = {
+        "devices": [gpu(0)],
+        "nodes": {"GPU-0": []},
+        "health": {"state": "unhealthy", "since": NOW, **trouble},
+        "verdict": {"trouble": trouble | {"needs_recovery": False}, "driver_agreed": False},
+    }
+    text = msgspec.json.encode(
+        {"epoch": EPOCH, "cards": {"GPU-0": stored}, "links": {}, "lease": None}
+    )
+    survey = carry_over(msgspec.json.decode(text, type=Survey), EPOCH, RULES, NOW)
+    assert signals(after(CALM, survey=survey))["GPU-0"] == "xid-95"

@@ -1,7 +1,9 @@
 """HAMi's `nodeconfig`. Of its resources only the count of slots reaches the kubelet."""
 
+from dataclasses import replace
+
 from common.config.foreign.nvidia import WHOLE
-from common.config.pools_file import MOST_REPLICAS
+from common.config.pools_file import MOST_REPLICAS, resource_name
 from common.config.shelf import Config, Shelf
 from common.config.yaml_file import Item
 from common.model.pools import Pool
@@ -23,20 +25,35 @@ _NEUTRAL = {
 _WITHOUT_EFFECT = ("libcudaloglevel", "enablenumatopology", "enablegetpreferredallocation")
 
 
-def translate(document: Item, node: str | None) -> Shelf:
+def translate(document: Item | None, node: str | None, chart: Item | None) -> Shelf:
     """For one node; or with none, a config for each node, under its name."""
     notes = [_REQUESTS]
-    entries = document.foreign_fields(("nodeconfig",), notes).get("nodeconfig")
+    base = _chart_pool(chart, notes) if chart else Pool(WHOLE, replicas=DEFAULT_SPLIT)
+    entries = document and document.foreign_fields(("nodeconfig",), notes).get("nodeconfig")
     listed = entries.items() if entries and not entries.is_empty else []
-    configs = dict(_config(entry, notes) for entry in listed)
+    configs = dict(_config(entry, base, notes) for entry in listed)
     if node is None and configs:
+        for name, config in configs.items():
+            only_there = (
+                f"the entry {name[:80]} is for that node alone; others get {base.replicas} slots"
+            )
+            configs[name] = replace(config, notes=(*config.notes, only_there))
         return Shelf(configs, follows_label=len(configs) > 1)
-    absent = f"no entry names this node, so HAMi's default of {DEFAULT_SPLIT} slots applies"
-    default = Config((Pool(WHOLE, replicas=DEFAULT_SPLIT),), (*notes, absent))
+    absent = f"no entry names this node, so the default of {base.replicas} slots applies"
+    default = Config((base,), (*notes, absent))
     return Shelf.of_one(configs.get(node or "", default))
 
 
-def _config(entry: Item, file_notes: list[str]) -> tuple[str, Config]:
+def _chart_pool(values: Item, notes: list[str]) -> Pool:
+    for key in ("deviceMemoryScaling", "deviceCoreScaling"):
+        if (scaling := values.at("devicePlugin", key)) and scaling.text().removesuffix(".0") != "1":
+            notes.append(str(scaling.error(f"{key} is not honoured")))
+    name, split = values.at("resourceName"), values.at("devicePlugin", "deviceSplitCount")
+    replicas = split.number(1, MOST_REPLICAS) if split else DEFAULT_SPLIT
+    return Pool(name.parsed(resource_name) if name else WHOLE, replicas=replicas)
+
+
+def _config(entry: Item, base: Pool, file_notes: list[str]) -> tuple[str, Config]:
     notes = list(file_notes)
     known = ("name", "devicesplitcount", "filterdevices", *_NEUTRAL, *_WITHOUT_EFFECT)
     fields = entry.foreign_fields(known, notes)
@@ -51,5 +68,5 @@ def _config(entry: Item, file_notes: list[str]) -> tuple[str, Config]:
     filters = fields.get("filterdevices")
     lists = filters.foreign_fields(("uuid", "index"), notes).values() if filters else ()
     skipped = tuple(pick.text() for one in lists if not one.is_empty for pick in one.items())
-    pool = Pool(WHOLE, skipped=skipped, replicas=split or DEFAULT_SPLIT)
+    pool = Pool(base.resource, skipped=skipped, replicas=split or base.replicas)
     return fields["name"].text(), Config((pool,), tuple(notes))

@@ -28,6 +28,10 @@ _WITHOUT_EFFECT = (
     *("failOnInitError", "nvidiaDevRoot", "mpsRoot", "deviceDiscoveryStrategy", "gfd"),
     *("useNodeFeatureAPI", "cdiAnnotationPrefix", "nvidiaCTKPath", "containerDriverRoot"),
 )
+_VARIABLES = {OPTIONS[name].variable: flag for flag, name in _SETTINGS.items()} | {
+    "MIG_STRATEGY": "migStrategy",
+    "SHARED_DEVICES_ALLOCATION_POLICY": "sharedDevicesAllocationPolicy",
+}
 _FLAGS = ("migStrategy", "sharedDevicesAllocationPolicy", *_FEATURES, *_SETTINGS, *_WITHOUT_EFFECT)
 
 
@@ -78,6 +82,11 @@ def chart_flags(helm_values: Item) -> dict[str, Item]:
     found = {name: helm_values.at(name) for name in _FLAGS if name != "gfd"}
     found["passDeviceSpecs"] = helm_values.at("compatWithCPUManager")
     found["migStrategy"] = found["migStrategy"] or helm_values.at("mig", "strategy")
+    variables = helm_values.at("devicePlugin", "env")
+    for variable in variables.items() if variables else ():
+        name, value = variable.at("name"), variable.at("value")
+        if name and value and name.text() in _VARIABLES:
+            found[_VARIABLES[name.text()]] = value
     return {name: item for name, item in found.items() if item}
 
 

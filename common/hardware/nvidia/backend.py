@@ -15,13 +15,14 @@ from common.hardware.nvidia.calls import is_absent, optional, translated
 from common.hardware.nvidia.container_files import driver_files
 from common.hardware.nvidia.discovery import VENDOR, Discovery
 from common.hardware.nvidia.files import DriverTree
+from common.hardware.nvidia.programs import environment_for, find_program, run_program
 from common.hardware.nvidia.topology import score_links
-from common.hardware.nvidia.xids import fault_of
 from common.model.device import Device, Runtime
-from common.model.health import Fault
+from common.model.health import Signal
 from common.model.partition import Partitioning
 from common.placement.mig_steps import Step
 
+RESET_SECONDS = 55.0
 _EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeGpuRecoveryAction
 
 
@@ -32,7 +33,10 @@ def _address(handle: Any) -> int | None:
 class NvidiaBackend:
     vendor = VENDOR
 
-    def __init__(self, tree: DriverTree, load: Callable[[str], Any], domain: str) -> None:
+    def __init__(
+        self, tree: DriverTree, load: Callable[[str], Any], domain: str, scratch: Path
+    ) -> None:
+        self._scratch = scratch
         self.default_resource = f"{domain}/microgpu"
         self._tree = tree
         self._discovery = Discovery(tree)
@@ -80,7 +84,7 @@ class NvidiaBackend:
         with translated("reading the topology"):
             return score_links({d: pynvml.nvmlDeviceGetHandleByIndex(d.index) for d in devices})
 
-    def next_signal(self, seconds: float) -> tuple[int, Fault | None] | None:
+    def next_signal(self, seconds: float) -> tuple[int, tuple[Signal, ...]] | None:
         if self._event_set is None:
             time.sleep(seconds)
             return None
@@ -92,9 +96,10 @@ class NvidiaBackend:
         gpu = self._watched.get(_address(event.device))
         if gpu is None:
             raise DriverError("an event named no known GPU", "look for NVRM in the kernel log")
-        if event.eventType == pynvml.nvmlEventTypeXidCriticalError:
-            return gpu.index, fault_of(gpu.id, event.eventData)
-        return gpu.index, None
+        if event.eventType != pynvml.nvmlEventTypeXidCriticalError:
+            return gpu.index, ()
+        devices = self._discovery.reached_by(gpu.id, event.gpuInstanceId, event.computeInstanceId)
+        return gpu.index, tuple(Signal(id, f"xid-{event.eventData}") for id in devices)
 
     def driver_files(self, version: str) -> DriverFiles:
         return driver_files(self._tree, version)
@@ -121,6 +126,11 @@ class NvidiaBackend:
         with translated("setting the compute mode"):
             handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
             pynvml.nvmlDeviceSetComputeMode(handle, on if exclusive else off)
+
+    def reset(self, gpu: str) -> None:
+        command = [find_program(self._tree, "nvidia-smi"), "--gpu-reset", "-i", gpu]
+        environment = environment_for(self._tree, self._scratch)
+        run_program([str(word) for word in command], environment, RESET_SECONDS)
 
     def _watch(self, handle: Any, gpu: Device) -> bool:
         """Register for the GPU's events, unless that is done. False if it will send none."""

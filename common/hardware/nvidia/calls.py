@@ -1,12 +1,15 @@
 """Turn NVML's error codes into absent values or into words."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import pynvml
 
 from common.hardware.backend import DriverError, StaleLibrary
+
+log = logging.getLogger(__name__)
 
 # A healthy card gives these for what it does not have, or will not tell us.
 _ABSENT = {
@@ -29,6 +32,10 @@ _MEANINGS = {
     pynvml.NVML_ERROR_IN_USE: ("the driver says that it is in use", "end the process on it"),
     pynvml.NVML_ERROR_NO_PERMISSION: ("the driver denied access", "run the agent privileged"),
 }
+_SIGNALS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "recovery-reset",
+}
 
 
 def is_absent(error: Any) -> bool:
@@ -45,11 +52,24 @@ def optional(call: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def field_value(handle: Any, field: int) -> int | None:
-    values = optional(pynvml.nvmlDeviceGetFieldValues, handle, [field])
-    if values is None or values[0].nvmlReturn != pynvml.NVML_SUCCESS:
+def sensor(call: Callable[..., Any], *arguments: Any) -> Any:
+    """A reading that fails is absent. It says nothing of the card's health."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        log.debug("%s: %s", call.__name__, error)
         return None
-    return int(values[0].value.uiVal)
+
+
+def field_values(handle: Any, fields: Sequence[int]) -> dict[int, int]:
+    """Those that the card has. Each value carries its own status and type."""
+    values = optional(pynvml.nvmlDeviceGetFieldValues, handle, fields) or ()
+    narrow = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+    return {
+        value.fieldId: value.value.uiVal if value.valueType == narrow else value.value.ullVal
+        for value in values
+        if value.nvmlReturn == pynvml.NVML_SUCCESS
+    }
 
 
 @contextmanager
@@ -63,5 +83,5 @@ def translated(doing: str) -> Iterator[None]:
                 "reload the driver, or reboot the node",
             ) from error
         unknown = (f"{doing} failed: {error}", "look for NVRM in the kernel log")
-        down = error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-        raise DriverError(*_MEANINGS.get(error.value, unknown), down) from error
+        signal = _SIGNALS.get(error.value)
+        raise DriverError(*_MEANINGS.get(error.value, unknown), signal) from error

@@ -1,26 +1,26 @@
 """Describe one GPU and the MIG instances that it has."""
 
 import time
-from typing import Any, Literal
+from typing import Any
 
 import pynvml
 from msgspec.structs import replace
 
 from common.hardware.backend import Card
-from common.hardware.nvidia.calls import field_value, optional
+from common.hardware.nvidia.calls import optional
 from common.hardware.nvidia.files import DriverTree
 from common.hardware.nvidia.holders import find_holders
 from common.hardware.nvidia.instances import LiveCompute, LiveInstance, live_instances
 from common.hardware.nvidia.profiles import read_profiles
 from common.hardware.nvidia.readings import MIB, memory_of, read_gpu, read_instance
-from common.hardware.nvidia.xids import RECOVERY_ACTIONS
+from common.hardware.nvidia.signs import SignReader
 from common.model.device import Device, DeviceNode
-from common.model.health import Trouble
 from common.model.partition import Compute, Instance, Partitioning, Profile
 from common.model.readings import Readings
 
 VENDOR = "nvidia"
 HOLDERS_SECONDS = 30.0  # finding them reads all of /proc
+_NO_INSTANCE = 0xFFFFFFFF
 _VOLTA = 7
 _AMPERE = 8  # the one generation whose change of mode needs a reset
 
@@ -34,6 +34,8 @@ def pci_address(info: Any) -> str:
 class Discovery:
     def __init__(self, tree: DriverTree) -> None:
         self._tree = tree
+        self._signs = SignReader()
+        self._slices: dict[str, list[tuple[int, int, str]]] = {}  # by GPU: its instances' IDs
         self._profiles: dict[tuple[str, bool], dict[int, Profile]] = {}  # slow to read
         self._holders: tuple[float, tuple[str, ...]] | None = None
 
@@ -47,7 +49,14 @@ class Discovery:
                 capabilities = self._tree.capability_nodes(gpu.minor or 0, compute.gi, compute.ci)
                 nodes[compute.uuid] = (own_node, *capabilities)
         devices.sort(key=lambda device: device.position)
-        return Card(tuple(devices), nodes, readings, _recovery(handle), partitioning)
+        self._slices[gpu.id] = [(c.gi, c.ci, c.uuid) for i in instances for c in i.computes]
+        signs = self._signs.read(handle, gpu.id, gpu.partitioned, bool(readings[gpu.id].processes))
+        return Card(tuple(devices), nodes, readings, signs, partitioning)
+
+    def reached_by(self, gpu: str, gi: int, ci: int) -> list[str]:
+        """The devices that an event names; the whole GPU if it names none that we know."""
+        slices = self._slices.get(gpu, ())
+        return [id for *own, id in slices if own[0] == gi and ci in (own[1], _NO_INSTANCE)] or [gpu]
 
     def look(
         self, handle: Any, index: int
@@ -133,10 +142,3 @@ def _pids(readings: Readings) -> tuple[int, ...]:
 def _is_exclusive(handle: Any) -> bool | None:
     mode = optional(pynvml.nvmlDeviceGetComputeMode, handle)
     return None if mode is None else bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
-
-
-def _recovery(handle: Any) -> Trouble | Literal["not needed", "unknown"]:
-    action = field_value(handle, pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)
-    if action in RECOVERY_ACTIONS:
-        return RECOVERY_ACTIONS[action]
-    return "not needed" if action == 0 else "unknown"

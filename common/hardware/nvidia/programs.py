@@ -46,7 +46,7 @@ def run_program(
             command, input=stdin.encode(), env=environment, capture_output=True, timeout=seconds
         )
     except subprocess.TimeoutExpired as error:
-        raise DriverError(f"{name} did not end in {seconds:g} s", fix) from error
+        raise DriverError(f"{name} did not end in {seconds:g} s", fix, "hung") from error
     except OSError as error:
         raise DriverError(f"cannot run {name}: {error.strerror}", "reinstall the driver") from error
     said = " ".join((done.stdout + done.stderr).decode(errors="replace").split())[:300]

@@ -1,17 +1,13 @@
 """What a GPU or a MIG instance is doing now."""
 
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
 from common.hardware.host import Host
-from common.hardware.nvidia.calls import optional
+from common.hardware.nvidia.calls import optional, sensor
 from common.hardware.processes import identify
 from common.model.readings import DeviceProcess, Readings
-
-log = logging.getLogger(__name__)
 
 MIB = 1024 * 1024
 _MPS_SERVER = "nvidia-cuda-mps"  # /proc keeps 15 bytes of a name
@@ -24,12 +20,12 @@ def memory_of(handle: Any) -> Any:
 
 
 def read_gpu(handle: Any, host: Host) -> Readings:
-    load = _sensor(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    milliwatts = _sensor(pynvml.nvmlDeviceGetPowerUsage, handle)
+    load = sensor(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = sensor(pynvml.nvmlDeviceGetPowerUsage, handle)
     return Readings(
         memory_used_mib=_used_mib(handle),
         utilization_percent=load.gpu if load else None,
-        temperature_celsius=_sensor(
+        temperature_celsius=sensor(
             pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
         ),
         power_watts=None if milliwatts is None else milliwatts / 1000,
@@ -41,26 +37,17 @@ def read_instance(handle: Any, host: Host) -> Readings:
     return Readings(memory_used_mib=_used_mib(handle), processes=_processes(handle, host))
 
 
-def _sensor(call: Callable[..., Any], *arguments: Any) -> Any:
-    """A reading that fails is absent. It says nothing of the card's health."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        log.debug("%s: %s", call.__name__, error)
-        return None
-
-
 def _used_mib(handle: Any) -> int | None:
-    memory = _sensor(memory_of, handle)
+    memory = sensor(memory_of, handle)
     return memory.used // MIB if memory else None
 
 
 def _processes(handle: Any, host: Host) -> tuple[DeviceProcess, ...] | None:
     # By version: on an older driver the plain names raise an error that is no NVMLError.
-    compute = _sensor(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
+    compute = sensor(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     if compute is None:
         return None
-    graphics = _sensor(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or []
+    graphics = sensor(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or []
     memory = {process.pid: process.usedGpuMemory for process in graphics + compute}
     return tuple(_process(pid, used, host) for pid, used in sorted(memory.items()))
 

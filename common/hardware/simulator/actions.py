@@ -4,11 +4,21 @@ import re
 from collections.abc import Sequence
 
 from common.errors import UserError
-from common.hardware.nvidia.xids import FATAL_XIDS
-from common.hardware.simulator.state import DRIVER_VERSION, Gpu, Process, Signal, State
+from common.hardware.simulator.state import (
+    DRIVER_VERSION,
+    ComputeInstance,
+    Gpu,
+    GpuInstance,
+    Process,
+    Signal,
+    State,
+)
+from common.health.defaults import DEFAULTS, UNKNOWN, XID
 
 KEPT_SIGNALS = 256
 _FELL_OFF_THE_BUS = 79
+_MEMORY_ERRORS = (48, 94, 95)
+_PERMANENT = ("remap-failed", "pages-worn")
 _MPS_SERVER = "nvidia-cuda-mps-server"
 _RESET, _REBOOT = 1, 2  # recovery actions
 
@@ -19,26 +29,51 @@ def gpu_at(state: State, index: int) -> Gpu:
     return state.gpus[index]
 
 
-def raise_xid(state: State, index: int, xid: int) -> None:
-    gpu = gpu_at(state, index)
+def device_at(state: State, label: str) -> tuple[int, tuple[GpuInstance, ComputeInstance] | None]:
+    """The index of a GPU (`0`), with one of its instances (`0:1`)."""
+    if not (match := re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", label)):
+        raise UserError(f"cannot read the device {label[:60]!r}; give one like 0 or 0:1")
+    devices = gpu_at(state, int(match[1])).mig_devices()
+    if match[2] and int(match[2]) >= len(devices):
+        raise UserError(f"GPU {match[1]} has {len(devices)} instances; give one of them")
+    return int(match[1]), devices[int(match[2])] if match[2] else None
+
+
+def raise_xid(state: State, device: int | str, xid: int, times: int = 1) -> None:
+    index, instance = device_at(state, str(device))
+    gpu, verdict = state.gpus[index], DEFAULTS.get(f"{XID}{xid}", UNKNOWN).verdict
+    gpu.double_bit_errors += xid in _MEMORY_ERRORS
     if xid == _FELL_OFF_THE_BUS:
         gpu.lost, gpu.recovery_action = True, _REBOOT
-    elif xid in FATAL_XIDS:
+    elif verdict in ("reset", "reboot") and instance is None:
         gpu.recovery_action = gpu.recovery_action or _RESET
-    _signal(state, index, xid)
+    _signal(state, index, xid, times, instance and (instance[0].id, instance[1].id))
+
+
+def show_sign(state: State, index: int, sign: str) -> None:
+    gpu = gpu_at(state, index)
+    if sign == "double-bit":
+        gpu.double_bit_errors += 1
+    elif sign == "nvlink-errors":
+        gpu.link_errors += 100
+    elif sign not in gpu.signs:
+        gpu.signs.append(sign)
 
 
 def heal(state: State, index: int) -> None:
     gpu = gpu_at(state, index)
     gpu.lost, gpu.hangs, gpu.recovery_action = False, False, 0
+    gpu.signs, gpu.double_bit_errors = [], 0
     state.signals = [signal for signal in state.signals if signal.gpu != index]
     _signal(state, index, None)
 
 
 def reset(state: State, index: int) -> None:
     """A pending mode takes effect, and instances and processes are lost."""
+    gpu = gpu_at(state, index)
+    permanent = [sign for sign in gpu.signs if sign in _PERMANENT]
     heal(state, index)
-    gpu = state.gpus[index]
+    gpu.signs = permanent
     gpu.instances, gpu.processes, gpu.mig_mode = [], [], gpu.mig_pending
     gpu.compute_mode = 0
 
@@ -47,14 +82,10 @@ def run_process(
     state: State, device: str, pid: int | None, memory_mib: int = 1024, pod_uid: str | None = None
 ) -> None:
     """Start a process on a GPU (`0`) or an instance (`0:1`); with no pid, end those there."""
-    if not (match := re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", device)):
-        raise UserError(f"cannot read the device {device[:60]!r}; give one like 0 or 0:1")
-    gpu, uuid = gpu_at(state, int(match[1])), None
-    if gpu.mig_mode or match[2]:
-        devices = gpu.mig_devices()
-        if not match[2] or int(match[2]) >= len(devices):
-            raise UserError(f"GPU {match[1]} has {len(devices)} instances; give one of them")
-        uuid = devices[int(match[2])][1].uuid
+    index, instance = device_at(state, device)
+    gpu, uuid = state.gpus[index], instance[1].uuid if instance else None
+    if gpu.mig_mode and instance is None:
+        raise UserError(f"GPU {index} has {len(gpu.mig_devices())} instances; give one of them")
     others = [process for process in gpu.processes if process.instance != uuid]
     if pid:
         others = [process for process in gpu.processes if process.pid != pid]
@@ -81,6 +112,7 @@ def unload_driver(state: State) -> None:
     for gpu in state.gpus:
         gpu.instances, gpu.processes, gpu.hangs, gpu.compute_mode = [], [], False, 0
         gpu.mig_mode = gpu.mig_pending = gpu.mig_pending and gpu.model.capability[0] == 8
+        gpu.signs, gpu.double_bit_errors = [sign for sign in gpu.signs if sign in _PERMANENT], 0
         if not gpu.lost:
             gpu.recovery_action = 0
 
@@ -118,6 +150,13 @@ def partition(state: State, index: int, names: Sequence[str]) -> None:
         gpu.add_compute(gpu.add_instance(profile, starts[-1]), profile.slices)
 
 
-def _signal(state: State, index: int, xid: int | None) -> None:
-    state.signals_sent += 1
-    state.signals = [*state.signals, Signal(state.signals_sent, index, xid)][-KEPT_SIGNALS:]
+def _signal(
+    state: State,
+    index: int,
+    xid: int | None,
+    times: int = 1,
+    instance: tuple[int, int] | None = None,
+) -> None:
+    state.signals_sent += times
+    signal = Signal(state.signals_sent, index, xid, times, instance)
+    state.signals = [*state.signals, signal][-KEPT_SIGNALS:]

@@ -25,7 +25,8 @@ nvml("DeviceGetPciInfo_v3")(lambda call: _pci_info(call.gpu))
 nvml("DeviceGetComputeMode")(lambda call: call.gpu.compute_mode)
 nvml("DeviceGetPersistenceMode")(lambda call: 1)
 nvml("DeviceGetVirtualizationMode")(lambda call: int(len(call.state.gpus) == 1))
-nvml("DeviceGetCurrPcieLinkWidth", "DeviceGetMaxPcieLinkWidth")(lambda call: 16)
+nvml("DeviceGetCurrPcieLinkWidth")(lambda call: 4 if "pcie-narrow" in call.gpu.signs else 16)
+nvml("DeviceGetMaxPcieLinkWidth")(lambda call: 16)
 nvml("DeviceGetNumaNodeId")(lambda call: require(False))
 
 
@@ -89,7 +90,17 @@ def _far_end(call: Call, link: int) -> int:
 @nvml("DeviceGetNvLinkState")
 def _link_state(call: Call, link: int) -> int:
     _far_end(call, link)
-    return 1
+    return int(link > 0 or "nvlink-down" not in call.gpu.signs)
+
+
+@nvml("DeviceGetGpuFabricInfo")
+def _fabric(call: Call) -> dict[str, int]:
+    require(call.gpu.model.capability >= (9, 0) and nvlink_ends(call.state.gpus, call.handle.gpu))
+    signs = call.gpu.signs
+    return {
+        "state": 2 if "fabric-starting" in signs else 3,
+        "status": 999 * ("fabric-failed" in signs),
+    }
 
 
 @nvml("DeviceGetNvLinkRemoteDeviceType")

@@ -22,7 +22,7 @@ class EventSet:
         for signal in state.signals:
             types, seen = self.registered.get(signal.gpu, (0, 0))
             if signal.serial > seen and types & _type_of(signal):
-                self.registered[signal.gpu] = types, signal.serial
+                self.registered[signal.gpu] = types, max(seen, signal.serial - signal.times) + 1
                 return signal
         return None
 
@@ -60,4 +60,4 @@ def _wait(call: Call, event_set: Any, event: Any, milliseconds: Any) -> None:
         events.wait_for_change(left)
     write(event, {"device": Handle(signal.gpu), "eventType": _type_of(signal)})
     event.eventData = signal.xid or 0
-    event.gpuInstanceId = event.computeInstanceId = NO_INSTANCE
+    event.gpuInstanceId, event.computeInstanceId = signal.instance or (NO_INSTANCE, NO_INSTANCE)

@@ -1,5 +1,6 @@
 """Simulated NVML: memory, processes, sensors and error counters."""
 
+import functools
 from typing import Any
 
 import pynvml
@@ -18,7 +19,6 @@ nvml("DeviceGetEnforcedPowerLimit")(lambda call: call.gpu.model.watts * 1000)
 nvml("DeviceGetPowerUsage")(lambda call: call.gpu.model.watts * (18469 + 800 * _load(call)) // 100)
 nvml("DeviceGetTotalEnergyConsumption")(lambda call: 2006360)
 nvml("DeviceGetPerformanceState", "DeviceGetPcieReplayCounter")(lambda call: 0)
-nvml("DeviceGetCurrentClocksEventReasons")(lambda call: int(not call.gpu.processes))
 nvml("DeviceGetEncoderUtilization", "DeviceGetDecoderUtilization")(lambda call: (0, 100000))
 nvml("DeviceGetRepairStatus", "DeviceGetUnrepairableMemoryFlag_v1")(lambda call: {})
 nvml("DeviceGetProcessUtilization", raw=True)(lambda call, *_: require(False, "NOT_FOUND"))
@@ -64,6 +64,14 @@ def _utilization(call: Call) -> dict[str, int]:
     return {"gpu": _load(call), "memory": _load(call) // 2}
 
 
+@nvml("DeviceGetCurrentClocksEventReasons")
+def _clock_reasons(call: Call) -> int:
+    bits = {"thermal": 0x48, "power-brake": 0x88}
+    return functools.reduce(
+        int.__or__, (bits.get(s, 0) for s in call.gpu.signs), int(not call.gpu.processes)
+    )
+
+
 @nvml("DeviceGetFanSpeed")
 def _fan(call: Call) -> int:
     require(call.gpu.model.consumer)
@@ -97,13 +105,13 @@ def _ecc_mode(call: Call) -> tuple[int, int]:
 @nvml("DeviceGetTotalEccErrors")
 def _ecc_errors(call: Call, kind: int, counter: int) -> int:
     require(not call.gpu.model.consumer)
-    return 0
+    return call.gpu.double_bit_errors if kind == pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED else 0
 
 
 @nvml("DeviceGetRemappedRows")
 def _remapped_rows(call: Call) -> tuple[int, ...]:
     require(call.gpu.model.profiles and not call.gpu.instances)
-    return 0, 0, 0, 0
+    return 0, 0, int("remap-pending" in call.gpu.signs), int("remap-failed" in call.gpu.signs)
 
 
 @nvml("DeviceGetRowRemapperHistogram")
@@ -125,6 +133,10 @@ def _field_values(call: Call, count: Any, values: Any) -> None:
     }
     if links := nvlink_ends(call.state.gpus, call.handle.gpu):
         known[pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT] = len(links)
+        known[pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL] = call.gpu.link_errors
+    if call.gpu.model.capability < (8, 0):
+        known[pynvml.NVML_FI_DEV_RETIRED_SBE] = 60 * ("pages-worn" in call.gpu.signs)
+        known[pynvml.NVML_FI_DEV_RETIRED_PENDING] = int("pages-pending" in call.gpu.signs)
     for field in values:
         field.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
         field.nvmlReturn = 0 if field.fieldId in known else pynvml.NVML_ERROR_NOT_SUPPORTED

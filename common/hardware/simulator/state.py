@@ -49,6 +49,9 @@ class Gpu(msgspec.Struct):
     hangs: bool = False
     recovery_action: int = 0
     compute_mode: int = 0
+    signs: list[str] = []  # lasting states that the driver tells when asked
+    double_bit_errors: int = 0
+    link_errors: int = 0
 
     @property
     def model(self) -> Model:
@@ -61,6 +64,7 @@ class Gpu(msgspec.Struct):
             "hanging": self.hangs,
             "in need of a reset": self.recovery_action,
         }
+        faults |= dict.fromkeys(self.signs, True)
         return next((name for name, present in faults.items() if present), "sound")
 
     def profile(self, profile_id: int) -> Profile | None:
@@ -97,6 +101,8 @@ class Signal(msgspec.Struct):
     serial: int
     gpu: int
     xid: int | None  # None: the recovery action changed
+    times: int = 1  # its serial is that of the last
+    instance: tuple[int, int] | None = None
 
 
 class Trap(msgspec.Struct):

@@ -35,12 +35,14 @@ class Tree:
         self._render_nodes(state)
         self._render_module(state)
         self._render_processes(state)
+        self._write("usr/bin/nvidia-smi", self._launcher("smi"))
         self._write("usr/bin/nvidia-cuda-mps-server", _PLACEHOLDER)
         self._write("usr/bin/nvidia-cuda-mps-control", self._launcher("mps_control"))
 
     def _launcher(self, module: str) -> str:
         words = [sys.executable, "-P", "-m", f"{__package__}.{module}", str(self.root.parents[1])]
-        return f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n'
+        here = f"[ -x {shlex.quote(sys.executable)} ]"  # not so in a container that has it mounted
+        return _PLACEHOLDER.replace("\n", f'\n{here} && exec {shlex.join(words)} "$@"\n', 1)
 
     def _render_processes(self, state: State) -> None:
         module = "nvidia_drm"
@@ -74,7 +76,6 @@ class Tree:
         for path in (self.root / MULTIARCH_FOLDER).glob("*"):
             if path.name not in wanted:
                 path.unlink()
-        self._write("usr/bin/nvidia-smi", _PLACEHOLDER)
 
     def _render_nodes(self, state: State) -> None:
         # Links to /dev/null need no root, and a container runtime accepts them as device nodes.

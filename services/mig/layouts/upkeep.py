@@ -75,6 +75,8 @@ class Upkeep:
         reasons |= dict.fromkeys(mig.unread, "the prober has yet to see its new MIG layout")
         for order, task in mig.tasks.items():
             reasons |= dict.fromkeys(task.changes, f"job {order} is changing its MIG layout")
+        for order, reset in self._desk.state.resetting.items():
+            reasons[reset.gpu] = f"job {order} is resetting it"
         return reasons
 
     def _notice_resets(self, gpus: list[Partitioning]) -> None:

@@ -7,18 +7,17 @@ from msgspec.structs import replace
 from common.model.device import family
 from common.model.holds import Hold
 from common.model.orders import Order
-from common.model.pods import PodName
 from services.mig.desk import Desk, Scene
-from services.mig.orders.pods import Evictor, not_yet_free, pods_on
+from services.mig.orders.pods import Evictor, pods_on
 from services.mig.orders.progress import OrderEnded, Progress
 from services.mig.state import WorkerState
 
 CORDON = "cordon"  # the owner of these holds
 
 
-def _find(order: Order, state: WorkerState, scene: Scene) -> str:
+def find_device(order: Order, state: WorkerState, scene: Scene) -> str:
     wanted = str(order.arguments["gpu"]).strip()
-    if wanted in scene.devices or wanted in state.holds_of(CORDON):  # it may be gone by now
+    if wanted in {*scene.devices, *scene.health, *state.holds_of(CORDON)}:  # it may be gone by now
         return wanted
     for device in scene.devices.values():
         if device.label == wanted:
@@ -28,7 +27,7 @@ def _find(order: Order, state: WorkerState, scene: Scene) -> str:
 
 
 def begin_cordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
-    device, why = _find(order, state, desk.known_scene), order.arguments["reason"]
+    device, why = find_device(order, state, desk.known_scene), order.arguments["reason"]
     if why or device not in state.holds_of(CORDON):
         reason = f"cordoned by {order.author}" + (f": {why}" if why else "")
         state = state.with_hold(CORDON, device, reason)
@@ -36,7 +35,7 @@ def begin_cordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
 
 
 def begin_uncordon(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
-    device = _find(order, state, desk.known_scene)
+    device = find_device(order, state, desk.known_scene)
     if device not in state.holds_of(CORDON):
         raise OrderEnded(f"{desk.known_scene.name_of(device)} was not cordoned", "succeeded")
     return state.with_hold(CORDON, device, None).with_order(replace(order, device=device))
@@ -114,24 +113,10 @@ def follow_drain(progress: Progress) -> str:
     progress.step("evict")
     device = _own_hold(progress).device
     try:
-        evicted = _evict_until_free(progress)
+        evicted = Evictor(progress).until_free(lambda: _own_hold(progress))
     except OrderEnded as end:
         if device in progress.desk.state.holds_of(CORDON):
             raise OrderEnded(f"{end}; the GPU stays cordoned", end.state) from end
         raise
     pods = f"evicted {', '.join(map(str, evicted))}" if evicted else "no pod had to be evicted"
     return f"{progress.scene.name_of(device)} is cordoned and empty; {pods}"
-
-
-def _evict_until_free(progress: Progress) -> list[PodName]:
-    evictor = Evictor(progress)
-    while True:
-        with progress.desk.changed:
-            hold, scene = _own_hold(progress), progress.scene
-            devices, obstacle = family(hold.device, scene.devices), not_yet_free([hold], scene)
-            if obstacle is None:
-                return evictor.evicted
-            if not evictor.remaining(devices):
-                progress.await_news(obstacle)
-                continue
-        evictor.evict(devices)

@@ -85,6 +85,9 @@ class Recut:
                 break
             if task.wishes.keys() & ours:
                 return f"job {id}, which changes the same GPU"
+        for id, reset in state.resetting.items():
+            if reset.gpu in ours:
+                return f"job {id}, which resets the same GPU"
         if state.releases:
             return "the driver to be resumed"
         seen = self._desk.prober_has_looked and scene.partitions.keys() >= ours

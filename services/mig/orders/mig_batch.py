@@ -1,7 +1,7 @@
 """The second half of a MIG order: journal, change, read back and release some GPUs together."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing, nullcontext
 
 from msgspec.structs import replace
 
@@ -10,10 +10,9 @@ from common.placement.mig_solver import Plan
 from services.mig.cutter import Cutter, CutterLost, SetLayouts
 from services.mig.layouts.change import Outcome
 from services.mig.layouts.records import Change, Task
-from services.mig.orders.progress import OrderEnded, Progress
+from services.mig.orders.progress import PROBER_SECONDS, OrderEnded, Progress
 from services.mig.state import READ_BACK, WorkerState, owner_of
 
-PROBER_SECONDS = 30.0
 _AFTERMATH = {
     "undone": "; the old layout stands",
     "pending": "; the old layout stands, and the new one follows after that",
@@ -60,7 +59,8 @@ class Batch:
 
     def _change(self) -> str | None:
         real = {id: change for id, change in self.task.changes.items() if change.has_steps}
-        with self._driver_lease(real):
+        changes_mode = any((c.old is None) != (c.new is None) for c in real.values())
+        with self._progress.driver_lease() if changes_mode else nullcontext():
             outcome = self._cut(real) if real else Outcome("changed")
         if outcome.kind == "busy":
             self._journal(changes={})
@@ -75,21 +75,6 @@ class Batch:
         if self.task.failure:
             raise OrderEnded(self.task.failure)
         return None
-
-    @contextmanager
-    def _driver_lease(self, changes: Mapping[str, Change]) -> Iterator[None]:
-        """A change of mode resets the GPU, which our own prober would block."""
-        desk, progress = self._desk, self._progress
-        if any((change.old is None) != (change.new is None) for change in changes.values()):
-            progress.step("lease")
-            desk.update(lambda state: state.with_borrower(self._id, True))
-            progress.wait_regardless(
-                lambda: progress.scene.inventory.lease == desk.state.lease,
-                "the prober to close the driver",
-                PROBER_SECONDS,
-            )
-        yield
-        desk.update(lambda state: state.with_borrower(self._id, False))
 
     def _cut(self, changes: Mapping[str, Change]) -> Outcome:
         self._progress.step("change")

@@ -1,6 +1,6 @@
 """Wait for held devices to be free of pods, and evict those pods."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from http import HTTPStatus
 
 from common.kube.api import ApiError, ApiServer
@@ -60,6 +60,19 @@ class Evictor:
                 if existed and not dry_run:
                     self.evicted.append(pod)
                     self._tell("Evicted", f"{pod} was evicted", pod, uid)
+
+    def until_free(self, current_hold: Callable[[], Hold]) -> list[PodName]:
+        progress = self._progress
+        while True:
+            with progress.desk.changed:
+                hold, scene = current_hold(), progress.scene
+                devices, obstacle = scene.reach_of([hold]), not_yet_free([hold], scene)
+                if obstacle is None:
+                    return self.evicted
+                if not (scene.plugin_has_seen([hold]) and self.remaining(devices)):
+                    progress.await_news(obstacle)
+                    continue
+            self.evict(devices)
 
     def _api(self, pods: Pods) -> ApiServer:
         if self._progress.desk.api is None:

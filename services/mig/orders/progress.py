@@ -1,7 +1,8 @@
 """How a running order waits, shows its step, and learns that it must stop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from common.model.record import utc_now
 from services.mig.desk import Desk, Scene
 
 LOOK_SECONDS = 0.5
+PROBER_SECONDS = 30.0
 
 
 class OrderEnded(Exception):
@@ -53,6 +55,20 @@ class Progress:
         with self.desk.changed:
             self._note(waiting_for=reason)
             self.desk.changed.wait_for(done, seconds)
+
+    @contextmanager
+    def driver_lease(self) -> Iterator[None]:
+        """A reset, which a change of mode is too, would be blocked by our own prober."""
+        desk = self.desk
+        self.step("lease")
+        desk.update(lambda state: state.with_borrower(self._id, True))
+        self.wait_regardless(
+            lambda: self.scene.inventory.lease == desk.state.lease,
+            "the prober to close the driver",
+            PROBER_SECONDS,
+        )
+        yield
+        desk.update(lambda state: state.with_borrower(self._id, False))
 
     def pause(self, seconds: float, reason: str) -> None:
         """Until it is time to try again."""

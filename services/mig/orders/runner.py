@@ -12,7 +12,7 @@ from common.model.orders import Order, OrderState
 from common.model.record import utc_now
 from services.mig import journal
 from services.mig.desk import Desk
-from services.mig.orders import cordon, driver, mig
+from services.mig.orders import cordon, driver, health, mig
 from services.mig.orders.progress import OrderEnded, Progress
 from services.mig.state import WorkerState
 
@@ -49,6 +49,8 @@ ACTIONS = {
     "driver_resume": Action(driver.begin_resume, driver.follow_resume),
     "mig_apply": Action(mig.begin, mig.follow),
     "mig_disable": Action(mig.begin, mig.follow),
+    "reset": Action(health.begin_reset, health.follow_reset),
+    "health_clear": Action(health.begin_clear, health.follow_clear),
     "cancel": Action(_begin_cancel, _follow_cancel),
 }
 

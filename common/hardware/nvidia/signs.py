@@ -1,0 +1,95 @@
+"""What a GPU's lasting state says of its health."""
+
+import ctypes
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml
+
+from common.hardware.backend import Signs
+from common.hardware.nvidia.calls import field_values, sensor
+
+WORN_PAGES = 60
+LINKS_SECONDS = 30.0  # it takes a call for each link
+_RECOVERY = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+_RECOVERIES = {1: "recovery-reset", 2: "recovery-reboot", 3: "recovery-peers", 4: "recovery-drain"}
+_RETIRED = (pynvml.NVML_FI_DEV_RETIRED_SBE, pynvml.NVML_FI_DEV_RETIRED_DBE)
+_RETIRING = pynvml.NVML_FI_DEV_RETIRED_PENDING
+_LINK_ERRORS = (
+    pynvml.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
+    pynvml.NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL,
+    pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL,
+    pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL,
+)
+_SLOWDOWNS = {
+    "thermal": pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown,
+    "power-brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
+}
+
+
+class SignReader:
+    def __init__(self) -> None:
+        self._links: dict[str, tuple[float, int]] = {}
+
+    def read(self, handle: Any, uuid: str, in_mig_mode: bool, at_work: bool) -> Signs:
+        fields = field_values(handle, (_RECOVERY, _RETIRING, *_RETIRED, *_LINK_ERRORS))
+        action = fields.get(_RECOVERY)
+        needs_recovery = {0: False, 1: True, 2: True, 4: True}.get(-1 if action is None else action)
+        codes = [
+            _RECOVERIES.get(action or 0),
+            *_memory(handle, fields),
+            *_slowdowns(handle),
+            _fabric(handle),
+        ]
+        conditions = dict.fromkeys(filter(None, codes), "")
+        if at_work and (narrow := _narrow_link(handle)):  # an idle card may narrow it to save power
+            conditions["pcie-narrow"] = narrow
+        counters = {"nvlink-errors": sum(fields.get(field, 0) for field in _LINK_ERRORS)}
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        if (errors := sensor(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kind)) is not None:
+            # A driver that has a word on recovery knows better than a count does.
+            counters["ecc-double-bit" if action is None else "ecc-handled"] = errors
+        gauges = {} if in_mig_mode else {"nvlink-down": self._links_up(handle, uuid)}
+        return Signs(needs_recovery, conditions, counters, gauges)
+
+    def _links_up(self, handle: Any, uuid: str) -> int:
+        if uuid not in self._links or time.monotonic() - self._links[uuid][0] > LINKS_SECONDS:
+            links = range(pynvml.NVML_NVLINK_MAX_LINKS)
+            states = (sensor(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in links)
+            self._links[uuid] = time.monotonic(), sum(map(bool, states))
+        return self._links[uuid][1]
+
+
+def _memory(handle: Any, fields: dict[int, int]) -> Iterator[str]:
+    _, _, pending, failed = sensor(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
+    signs = {
+        "remap-pending": pending,
+        "remap-failed": failed,
+        "pages-pending": fields.get(_RETIRING),
+        "pages-worn": sum(fields.get(field, 0) for field in _RETIRED) >= WORN_PAGES,
+    }
+    return (code for code, present in signs.items() if present)
+
+
+def _slowdowns(handle: Any) -> Iterator[str]:
+    reasons = sensor(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    if reasons is None:  # its name before driver 535
+        reasons = sensor(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    return (code for code, bits in _SLOWDOWNS.items() if reasons & bits)
+
+
+def _fabric(handle: Any) -> str | None:
+    info = pynvml.c_nvmlGpuFabricInfo_t()
+    sensor(pynvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(info))
+    if info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        sound = info.status in (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return None if sound else "fabric-failed"
+    return None if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED else "fabric-starting"
+
+
+def _narrow_link(handle: Any) -> str | None:
+    lanes = sensor(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    most = sensor(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    return f"its PCIe link has {lanes} of {most} lanes" if lanes and most and lanes < most else None

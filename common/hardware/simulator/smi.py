@@ -1,0 +1,31 @@
+"""Stands in for nvidia-smi, which can only reset. Its first argument is the state folder."""
+
+import fcntl
+import sys
+from pathlib import Path
+
+from common.hardware.simulator import actions
+from common.hardware.simulator.machine import Machine
+
+
+def _reset(machine: Machine, uuid: str) -> str | None:
+    with (machine.folder / "attached").open("a+b") as attachment, machine.change() as state:
+        index = next((i for i, gpu in enumerate(state.gpus) if gpu.uuid == uuid), None)
+        if index is None or state.gpus[index].lost:
+            return "No devices were found"
+        try:
+            fcntl.lockf(attachment, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return "The GPU is in use by another client"
+        if state.gpus[index].processes or state.clients:
+            return "The GPU is in use by another process"
+        if state.cannot_reset:
+            return "Resetting this GPU is not supported"
+        actions.reset(state, index)
+    return None
+
+
+if __name__ == "__main__":
+    if sys.argv[2:4] != ["--gpu-reset", "-i"] or len(sys.argv) != 5:
+        sys.exit("This simulated driver's nvidia-smi knows only --gpu-reset -i UUID.")
+    sys.exit(_reset(Machine(Path(sys.argv[1])), sys.argv[4]))

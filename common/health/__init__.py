@@ -1,0 +1,1 @@
+"""The health policy: rules as data, and a pure function over them."""

@@ -1,0 +1,102 @@
+"""The default rules. XIDs follow the immediate actions of NVIDIA's catalog."""
+
+from common.health.rule import DAY, HOUR, MINUTE, Rule
+from common.model.health import Escalation
+
+XID = "xid-"
+SILENCES = ("lost", "hung", "missing")
+ECC = ("ecc-double-bit", "ecc-handled")
+RECOVERIES = ("recovery-reset", "recovery-reboot", "recovery-drain", "recovery-peers")
+UNKNOWN = Rule("ignore", "an error that microgpu has no rule for")
+_REPAIR = "have the GPU replaced, then run `microgpu health clear`"
+_WEEK = 7 * DAY
+
+
+def _application(meaning: str, echoes: tuple[str, ...] = ()) -> Rule:
+    return Rule("ignore", meaning, "restart the application", application=True, echoes=echoes)
+
+
+def _memory_error(meaning: str) -> Rule:
+    return Rule("reset", meaning, repeats=Escalation("isolated", _WEEK, 5), echoes=ECC)
+
+
+# fmt: off
+_XIDS = {
+    (8,): _application("a channel timed out"),
+    (11, 25, 32): _application("a bad command stream"),
+    (13,): _application("graphics engine exception"),
+    (31,): _application("GPU page fault"),
+    (39, 40, 41): _application("copy engine fault"),
+    (43,): _application("a channel was stopped"),
+    (44,): Rule("ignore", "a fault while switching context"),
+    (45,): _application("clean-up after another error"),
+    (46,): Rule("reset", "GPU timeout"),
+    (48,): _memory_error("double-bit ECC error"),
+    (54,): Rule("reboot", "auxiliary power is missing", "check the power cables, then reboot"),
+    (62,): Rule("reset", "microcontroller halt"),
+    (63,): Rule("ignore", "a row was remapped, or a page retired"),
+    (64,): Rule("reset", "row remapping failed", "reset the GPU, and contact support"),
+    (68, 69, 80): _application("decoder or graphics engine fault"),
+    (74,): Rule("reset", "NVLink error"),
+    (79,): Rule("reboot", "the GPU fell off the bus", repeats=Escalation("isolated", _WEEK, 3)),
+    (92,): Rule("ignore", "many single-bit ECC errors", repeats=Escalation("degraded", HOUR, 5)),
+    (93,): Rule("ignore", "the InfoROM is worn"),
+    (94,): _application("contained memory error", ECC),
+    (95,): _memory_error("uncontained memory error"),
+    # The catalog asks for a reset, but a workload can cause it; the recovery action decides.
+    (109,): Rule("degraded", "context-switch timeout"),
+    (110,): Rule("reset", "security fault"),
+    (119,): Rule("reset", "GSP firmware timeout"),
+    (120,): Rule("reset", "GSP error"),
+    (121,): Rule("ignore", "chip-to-chip link error"),
+    (136,): Rule("reset", "link training failed"),
+    (137,): Rule("ignore", "NVLink privilege error"),
+    (140,): _memory_error("unrecovered ECC error"),
+    (143,): Rule("reset", "the GPU failed to initialise"),
+    # Their weight shows only in the kernel log, and in the recovery action.
+    (144, 145, 146, 147, 148, 149, 150): Rule("degraded", "NVLink 5 error"),
+    (154,): Rule("ignore", "the driver's recovery action changed"),
+    (155,): Rule("reset", "NVLink software error"),
+    (156,): Rule("reset", "a resource was retired"),
+    (158,): Rule("reset", "fatal timeout"),
+    (171, 172): Rule("ignore", "detail of a double-bit ECC error"),
+}
+
+DEFAULTS = {f"{XID}{xid}": rule for xids, rule in _XIDS.items() for xid in xids} | {
+    "lost": Rule("reboot", "the GPU is lost", quiet=0),
+    "hung": Rule("reset", "a driver call does not return", "reset the GPU, or reboot", quiet=0),
+    "missing": Rule(
+        "reboot", "the driver no longer lists this GPU", "look for NVRM in the kernel log",
+        quiet=0),
+    "recovery-reset": Rule("reset", "the driver asks for a GPU reset", quiet=0),
+    "recovery-reboot": Rule("reboot", "the driver asks for a reboot", quiet=0),
+    "recovery-drain": Rule(
+        "finish", "the driver asks for a drain and a GPU reset",
+        "let its pods finish, then run `microgpu reset`", quiet=0, wants_reset=True),
+    "recovery-peers": Rule("degraded", "the driver asks for traffic between GPUs to stop", quiet=0),
+    "ecc-double-bit": Rule("reset", "its count of double-bit ECC errors rose"),
+    "ecc-handled": Rule("degraded", "a double-bit ECC error, for which the driver asks no reset"),
+    "remap-pending": Rule(
+        "degraded", "a row remap awaits a reset", "run `microgpu reset` when it is idle",
+        quiet=0, wants_reset=True),
+    "remap-failed": Rule("isolated", "row remapping has failed", _REPAIR),
+    "pages-pending": Rule("degraded", "a page awaits retirement", "reboot when you can", quiet=0),
+    "pages-worn": Rule("degraded", "60 or more pages are retired", "plan to replace the GPU"),
+    "nvlink-down": Rule("degraded", "an NVLink that was up is down"),
+    "nvlink-errors": Rule("ignore", "NVLink errors", repeats=Escalation("degraded", HOUR, 10)),
+    "fabric-starting": Rule(
+        "degraded", "it has not joined the fabric", "check the fabric manager",
+        after=MINUTE, quiet=0),
+    "fabric-failed": Rule(
+        "finish", "it failed to join the fabric", "check the fabric manager", quiet=0),
+    "thermal": Rule(
+        "degraded", "it is slowed down by heat", "check the cooling",
+        after=30, lasting=Escalation("finish", HOUR)),
+    "power-brake": Rule(
+        "degraded", "it is slowed down by the power brake", "check the power supplies",
+        lasting=Escalation("finish", 10 * MINUTE)),
+    "pcie-narrow": Rule(
+        "degraded", "its PCIe link is narrow under load", "reseat the GPU",
+        after=MINUTE, quiet=DAY),
+}
+# fmt: on

@@ -1,0 +1,55 @@
+"""The rules in force: the defaults, under the config, under NVIDIA's two variables."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import asdict, replace
+
+from common.health.defaults import DEFAULTS, ECC, RECOVERIES, SILENCES, UNKNOWN, XID
+from common.health.rule import Rule
+from common.model.health import RuleChange, severity
+
+
+def signal_code(text: str) -> str | None:
+    """From `48`, `XID 48` or `thermal`; None if it names no signal."""
+    if match := re.fullmatch(r"(?:xid[- ]?)?([0-9]{1,4})", text.strip().lower()):
+        return f"{XID}{int(match[1])}"
+    return text.strip().lower() if text.strip().lower() in DEFAULTS else None
+
+
+class Rulebook:
+    def __init__(
+        self,
+        changes: Mapping[str, RuleChange] | None = None,
+        disabled: Sequence[str] = (),
+        enabled: Sequence[str] = (),
+    ) -> None:
+        self._changes = changes or {}
+        self._disabled = disabled
+        self._enabled = enabled
+
+    def __getitem__(self, code: str) -> Rule:
+        rule = default = DEFAULTS.get(code, UNKNOWN)
+        if change := self._changes.get(code):
+            if change.verdict not in (None, rule.verdict):
+                rule = replace(rule, next_action="", repeats=None, lasting=None, wants_reset=False)
+            rule = replace(rule, **{k: v for k, v in asdict(change).items() if v is not None})
+        is_xid = code.startswith(XID)
+        if is_xid and not {code, "all", "xids"}.isdisjoint(self._enabled):
+            if severity(rule.verdict) < severity("reset"):
+                rule = replace(rule, verdict="reset", next_action="")
+        elif self._is_disabled(code):
+            rule = Rule("ignore", rule.meaning, echoes=rule.echoes)
+        if is_xid and severity(rule.verdict) < severity("reset") <= severity(default.verdict):
+            # Or the driver's own call for a reset would overrule the operator.
+            rule = replace(rule, echoes=ECC + RECOVERIES)
+        return rule
+
+    def _is_disabled(self, code: str) -> bool:
+        if "all" in self._disabled:
+            return code not in SILENCES
+        return code in self._disabled or ("xids" in self._disabled and code.startswith(XID))
+
+    def describe(self, code: str) -> str:
+        meaning = self[code].meaning
+        return f"XID {code.removeprefix(XID)}: {meaning}" if code.startswith(XID) else meaning

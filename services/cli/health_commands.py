@@ -1,0 +1,111 @@
+"""Commands about the health of devices."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from common.config.settings import Settings
+from common.errors import UserError
+from common.text import span
+from services.cli.options import (
+    GroupWithDefault,
+    node_filter,
+    output_option,
+    watch_option,
+    with_redis,
+    with_settings,
+)
+from services.cli.order_commands import give, gpu_arguments, order_command
+from services.cli.output import as_json, table
+
+if TYPE_CHECKING:
+    from services.cli.jobs import Sending
+
+
+@click.group(cls=GroupWithDefault, default="list")
+def health() -> None:
+    """Show, explain and clear verdicts."""
+
+
+@health.command("list")
+@node_filter
+@watch_option
+@output_option
+@with_redis
+def list_health(settings: Settings, output: str, watch: bool, node: tuple[str, ...]) -> None:
+    """List each device's verdict and its grounds. This is also what `microgpu health` does."""
+    from services.cli import views
+
+    views.show(views.HEALTH, settings, views.Filters(node), output, watch)
+
+
+@health.command()
+@click.argument("signal", metavar="XID|SIGNAL", required=False)
+@output_option
+@with_settings("config", "default_config", "disable_healthchecks", "enable_healthchecks")
+def explain(settings: Settings, output: str, signal: str | None) -> None:
+    """Say what a signal means, and what microgpu does about it. With none, list them all."""
+    from msgspec.structs import asdict
+
+    from common.config.sources import Reader
+    from common.health.defaults import DEFAULTS
+    from common.health.rule import NEXT_ACTIONS
+    from common.health.rulebook import Rulebook, signal_code
+
+    shelf = Reader(settings, None).read(settings.config) if settings.config else None
+    changes = shelf.get(shelf.name_for(None, settings.default_config)).health if shelf else {}
+    rules = Rulebook(changes, settings.disable_healthchecks, settings.enable_healthchecks)
+    code = signal_code(signal) if signal else None
+    if signal and not code:
+        raise UserError(f"there is no signal {signal[:80]!r}; `microgpu health explain` lists them")
+    rows = []
+    for name in [code] if code else DEFAULTS | changes:
+        rule = rules[name]
+        advice = rule.next_action or NEXT_ACTIONS[rule.verdict]
+        rows.append({"signal": name, **asdict(rule), "next_action": advice})
+    if output == "json":
+        click.echo(as_json(rows[0] if code else rows))
+    elif not code:
+        click.echo(
+            table(
+                ("SIGNAL", "VERDICT", "MEANING"),
+                ([r["signal"], r["verdict"], r["meaning"]] for r in rows),
+            )
+        )
+    else:
+        lines = [("verdict", rule.verdict), ("next action", advice)]
+        lines += [("counts after", span(rule.after))] if rule.after else []
+        lines += (
+            [("passes after", span(rule.quiet))] if rule.verdict in ("degraded", "finish") else []
+        )
+        if rise := rule.repeats:
+            lines.append((f"{rise.times} times in {span(rise.seconds)}", rise.verdict))
+        if rise := rule.lasting:
+            lines.append((f"for over {span(rise.seconds)}", rise.verdict))
+        click.echo(f"{rules.describe(code)}\n{table((), lines)}")
+
+
+@health.command()
+@gpu_arguments
+@order_command
+def clear(sending: "Sending", node: str, gpu: str, reason: str | None) -> None:
+    """End a GPU's verdicts, an isolation too, and forget its history.
+
+    A fault that the driver still shows comes back at once, and the job then fails.
+    """
+    give(sending, node, "health_clear", gpu=gpu, reason=reason)
+
+
+@click.command()
+@gpu_arguments
+@click.option("--when-idle", is_flag=True, help="Withdraw it now, and wait for its pods to end.")
+@click.option("--evict", is_flag=True, help="Evict its pods, as their disruption budgets allow.")
+@order_command
+def reset(
+    sending: "Sending", node: str, gpu: str, reason: str | None, when_idle: bool, evict: bool
+) -> None:
+    """Reset an idle GPU, and give it its MIG layout again."""
+    give(sending, node, "reset", gpu=gpu, reason=reason, when_idle=when_idle, evict=evict)
+
+
+COMMANDS = [health, reset]

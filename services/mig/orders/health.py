@@ -1,0 +1,170 @@
+"""Reset a GPU, and clear a verdict."""
+
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from common.model.device import family
+from common.model.health import Health, Remedy
+from common.model.holds import Hold
+from common.model.orders import Order
+from common.model.record import utc_now
+from services.mig.cutter import Cutter, CutterLost, Reset
+from services.mig.desk import Desk, Scene
+from services.mig.layouts.change import Outcome
+from services.mig.orders.cordon import find_device
+from services.mig.orders.pods import Evictor, not_yet_free, pods_on
+from services.mig.orders.progress import PROBER_SECONDS, OrderEnded, Progress
+from services.mig.state import Resetting, WorkerState, owner_of
+
+PROCESS_SECONDS = 10.0  # for the prober to see that an MPS server or an ended pod's process is gone
+
+
+def begin_clear(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
+    device = find_device(order, state, desk.known_scene)
+    budgets = {gpu: times for gpu, times in state.auto_resets.items() if gpu != device}
+    state = replace(state, auto_resets=budgets).with_remedy(Remedy(order.id, device, "clear"))
+    return state.with_order(replace(order, device=device))
+
+
+def follow_clear(progress: Progress) -> str:
+    order, desk = progress.order, progress.desk
+    progress.step("clear")
+    progress.wait(lambda: "the prober to take it in" if _is_waiting(order, desk.state) else None)
+    name, why = progress.scene.name_of(order.device or ""), order.arguments["reason"]
+    message = f"the verdicts on {name} were cleared by {order.author}" + (why and f": {why}")
+    desk.service.event("HealthCleared", message, device=order.device)
+    if health := _worst(order.device or "", progress.scene):
+        raise OrderEnded(
+            f"{name} was cleared, but is not healthy: {health.reason}; {health.next_action}"
+        )
+    return f"{name} is cleared"
+
+
+def begin_reset(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
+    scene = desk.known_scene
+    gpu, given = find_device(order, state, scene), order.arguments
+    if gpu not in scene.devices:
+        raise OrderEnded(f"the driver does not list {gpu}; reboot the node", "refused")
+    if parent := scene.devices[gpu].parent:
+        raise OrderEnded(
+            f"an instance is reset with its GPU; name {scene.name_of(parent)}", "refused"
+        )
+    for other in state.orders.values():
+        if other.is_open and (other.action, other.device) == ("reset", gpu):
+            raise OrderEnded(f"job {other.id} is already resetting that GPU", "refused")
+    users = pods_on(family(gpu, scene.devices), scene)
+    if users and not (given["when_idle"] or given["evict"]):
+        raise OrderEnded(
+            f"in the way: {', '.join(map(str, users))}; give --when-idle or --evict", "refused"
+        )
+    state = state.with_hold(owner_of(order.id), gpu, f"job {order.id} is resetting it")
+    return state.with_order(replace(order, device=gpu))
+
+
+def follow_reset(progress: Progress) -> str:
+    """Hold, confirm, lease, reset, restore, verify. After a crash the GPU is reset once more."""
+    desk, order = progress.desk, progress.order
+    gpu = order.device or ""
+    if order.id not in desk.state.resetting:
+        _await_idle(progress, desk.state.holds_of(owner_of(order.id))[gpu])
+    plan, name = desk.state.resetting[order.id], progress.scene.name_of(gpu)
+    with progress.driver_lease():
+        outcome = _run(progress, plan)
+        if outcome.kind != "undone":
+            desk.update(lambda state: _after_reset(state, order.id, outcome))
+        desk.ask_prober_to_look()
+    progress.step("verify")
+    progress.wait_regardless(
+        lambda: desk.prober_has_looked and not _is_waiting(order, desk.state),
+        "the prober to see the GPU",
+        PROBER_SECONDS,
+    )
+    if outcome.kind == "undone":
+        raise OrderEnded(f"{name} could not be reset: {outcome.reason}")
+    desk.service.event(
+        "DeviceReset", f"{name} was reset for {order.author} (job {order.id})", device=gpu
+    )
+    if outcome.kind != "changed":
+        raise OrderEnded(f"{name} was reset, but is not as it was: {outcome.reason}")
+    if not desk.prober_has_looked:
+        raise OrderEnded(f"{name} was reset, but the prober has not seen it; see `microgpu status`")
+    if (health := _worst(gpu, progress.scene)) and (health.wants_reset or not health.serves):
+        raise OrderEnded(
+            f"{name} was reset, but is not healthy: {health.reason}; {health.next_action}"
+        )
+    return f"{name} was reset" + (
+        ", and has its MIG layout again" if plan.layout and plan.keeps_layout else ""
+    )
+
+
+def _await_idle(progress: Progress, hold: Hold) -> None:
+    desk, order, gpu = progress.desk, progress.order, hold.device
+    waits, began = order.arguments["when_idle"] or order.arguments["evict"], utc_now()
+
+    def lacking() -> str | None:
+        state, scene = desk.state, progress.scene
+        if state.releases:
+            return "the driver to be resumed"
+        if gpu in state.mig.in_hand():
+            return "a change of its MIG layout to finish"
+        if obstacle := not_yet_free([hold], scene):
+            return obstacle
+        process = process_on(gpu, scene)
+        if process and not waits and (utc_now() - began).total_seconds() > PROCESS_SECONDS:
+            raise OrderEnded(
+                f"process {process} is in the way; end it, or give --when-idle", "refused"
+            )
+        return f"process {process} to end" if process else None
+
+    progress.step("hold")
+    if order.arguments["evict"]:
+        Evictor(progress).until_free(lambda: hold)
+    with desk.changed:
+        progress.wait(lacking)
+        progress.check()
+        seen = progress.scene.partitions.get(gpu)
+        plan = (
+            Resetting(gpu, seen.layout, seen.pending == seen.enabled)
+            if seen
+            else Resetting(gpu, None, False)
+        )
+        if not desk.update(
+            lambda state: replace(state, resetting=state.resetting | {order.id: plan})
+        ):
+            raise OrderEnded("the journal cannot be written, so nothing is reset; mend the disk")
+
+
+def process_on(gpu: str, scene: Scene) -> int | None:
+    """A GPU that does not answer shows its last processes for ever; there the driver must judge."""
+    health, seen = scene.health.get(gpu), scene.partitions.get(gpu)
+    if seen is None or (health and any(item.startswith("hung") for item in health.evidence)):
+        return None
+    return next((pid for pids in seen.with_processes().values() for pid in pids), None)
+
+
+def _run(progress: Progress, plan: Resetting) -> Outcome:
+    progress.step("reset")
+    with progress.desk.cutting, closing(Cutter(progress.desk.service.settings)) as cutter:
+        try:
+            return cutter.run(Reset(plan.gpu, plan.layout, plan.keeps_layout), progress.step)
+        except CutterLost as loss:
+            return Outcome("undone" if progress.order.step == "reset" else "stuck", str(loss))
+
+
+def _after_reset(state: WorkerState, order_id: str, outcome: Outcome) -> WorkerState:
+    plan = state.resetting[order_id]
+    if outcome.kind != "changed" or not plan.keeps_layout:  # what it should have is made anew
+        state = state.with_mig(
+            settled={g: e for g, e in state.mig.settled.items() if g != plan.gpu}
+        )
+    return state.with_remedy(Remedy(order_id, plan.gpu, "reset"))
+
+
+def _is_waiting(order: Order, state: WorkerState) -> bool:
+    return any(remedy.id == order.id for remedy in state.remedies)
+
+
+def _worst(device: str, scene: Scene) -> Health | None:
+    found = (scene.health.get(id) for id in sorted(family(device, scene.devices)))
+    return next((health for health in found if health and health.state != "healthy"), None)

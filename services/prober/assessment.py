@@ -1,0 +1,180 @@
+"""Put what the driver says, and what the worker did, through the health policy. Pure."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from common.hardware.backend import Card
+from common.health import policy
+from common.health.policy import History, Isolation
+from common.health.rule import NEXT_ACTIONS
+from common.health.rulebook import Rulebook
+from common.model.device import family
+from common.model.health import Health, Remedy, Trouble, severity
+from services.prober.driver import Links, Sighting
+from services.prober.survey import Absentee, KnownCard, Survey
+
+MISSING = Trouble("", "", "missing")
+
+
+def take_remedies(survey: Survey, remedies: Sequence[Remedy], rules: Rulebook) -> Survey:
+    histories, cards, absent = dict(survey.histories), dict(survey.cards), dict(survey.absent)
+    for remedy in (remedy for remedy in remedies if remedy.id not in survey.remedies):
+        target = remedy.device
+        if remedy.kind == "isolate":
+            known = survey.health().get(target)
+            grounds = (known.signal, known.evidence) if known else (None, ())
+            isolation = Isolation(remedy.reason, NEXT_ACTIONS["isolated"], *grounds)
+            histories[target] = policy.isolated(histories.get(target, History()), isolation)
+            continue
+        for id in family(target, survey.devices()) & histories.keys():
+            cured = policy.cured(histories[id], "reset", rules)
+            histories[id] = cured if remedy.kind == "reset" else History()
+        if target in cards and remedy.kind == "clear":
+            cards[target] = replace(cards[target], peaks={})
+        absent.pop(target, None)
+    done = tuple(remedy.id for remedy in remedies)
+    return replace(survey, histories=histories, cards=cards, absent=absent, remedies=done)
+
+
+def update(survey: Survey, sighting: Sighting, rules: Rulebook, now: datetime) -> Survey:
+    answered = {card.devices[0].id: card for card in sighting.answered}
+    assessor = _Assessor(survey, sighting, rules, now)
+    cards = {
+        uuid: assessor.assess(survey.cards.get(uuid), answered.get(uuid))
+        for uuid in sorted(survey.cards.keys() | answered.keys())
+    }
+    histories = {id: history for id, history in assessor.histories.items() if history != History()}
+    parents = survey.parents | {d.id: uuid for uuid, c in cards.items() for d in c.devices[1:]}
+    return replace(
+        survey,
+        cards=cards,
+        links=_merged(survey.links, sighting.links or {}),
+        histories=histories,
+        parents={id: parent for id, parent in parents.items() if id in histories},
+        absent=_still_absent(survey, sighting, now),
+    )
+
+
+def unidentified(survey: Survey, sighting: Sighting) -> dict[int, Trouble]:
+    """Cards that the driver counts but has never described."""
+    known = {card.devices[0].index for card in survey.cards.values()}
+    answers = (sighting.cards or {}).items()
+    return {i: answer for i, answer in answers if isinstance(answer, Trouble) and i not in known}
+
+
+class _Assessor:
+    def __init__(self, survey: Survey, sighting: Sighting, rules: Rulebook, now: datetime) -> None:
+        self.histories = dict(survey.histories)
+        self._survey = survey
+        self._before = survey.health()
+        self._sighting = sighting
+        self._rules = rules
+        self._now = now
+
+    def assess(self, known: KnownCard | None, card: Card | None) -> KnownCard:
+        rises: Counter[str] = Counter()
+        conditions: dict[str, str] | None = None
+        recovered = False
+        if card:
+            known = known or KnownCard(card.devices, card.nodes, Health("healthy", self._now))
+            recovered = known.driver_asked and card.signs.needs_recovery is False
+            known, rises, conditions = _taken_in(known, card)
+        assert known
+        if card is None and (silence := _why_silent(known, self._sighting)):
+            asked = known.driver_asked or silence.signal in ("lost", "recovery-reset")
+            known = replace(known, trouble=None if silence.signal else silence, driver_asked=asked)
+            conditions = {silence.signal: silence.reason} if silence.signal else None
+        gpu, *instances = (device.id for device in known.devices)
+        recovered |= gpu in self._sighting.recovered
+        if card:
+            self._bury_instances(gpu, instances)
+        for id in instances:
+            self._observe(id, self._events_of(id), None, recovered)
+            history = self.histories.get(
+                gpu, History()
+            )  # its counters count an instance's errors too
+            self.histories[gpu] = policy.expecting_echoes(
+                history, self._events_of(id), self._rules, self._now
+            )
+        self._observe(gpu, self._events_of(gpu) + rises, conditions, recovered)
+
+        own = self._judge(gpu, known.trouble)
+        theirs = ((id, self._judge(id, None)) for id in instances)
+        worse = {id: health for id, health in theirs if _weight(health) > _weight(own)}
+        return replace(known, health=own, instance_health=worse)
+
+    def _events_of(self, device: str) -> Counter[str]:
+        signals = self._sighting.signals.items()
+        return Counter({signal.code: count for signal, count in signals if signal.device == device})
+
+    def _observe(
+        self, device: str, events: Counter[str], conditions: dict[str, str] | None, recovered: bool
+    ) -> None:
+        history = self.histories.get(device, History())
+        if recovered:  # it was seen after these events, and before these conditions
+            history = policy.observe(history, events, None, self._rules, self._now)
+            history, events = policy.cured(history, "reboot", self._rules), Counter()
+        self.histories[device] = policy.observe(history, events, conditions, self._rules, self._now)
+
+    def _bury_instances(self, gpu: str, living: Sequence[str]) -> None:
+        """An instance's history ends with it, but an isolation passes to its GPU."""
+        for id, parent in self._survey.parents.items():
+            gone = parent == gpu and id not in living
+            if gone and (isolation := self.histories.pop(id, History()).isolation):
+                self.histories[gpu] = policy.isolated(self.histories.get(gpu, History()), isolation)
+
+    def _judge(self, device: str, trouble: Trouble | None) -> Health:
+        health = policy.judge(self.histories[device], self._rules, self._now)
+        if trouble and health.runs_work:
+            health = Health("unhealthy", self._now, trouble.reason, trouble.next_action)
+        before = self._before.get(device)
+        return (
+            replace(health, since=before.since)
+            if before and before.state == health.state
+            else health
+        )
+
+
+def _taken_in(known: KnownCard, card: Card) -> tuple[KnownCard, Counter[str], dict[str, str]]:
+    """The card with this look in it, the counters that rose, and the conditions that stand."""
+    signs = card.signs
+    rises = Counter(code for code, n in signs.counters.items() if n > known.counters.get(code, 0))
+    peaks = {code: max(level, known.peaks.get(code, 0)) for code, level in signs.gauges.items()}
+    fallen = {code: "" for code, level in signs.gauges.items() if level < peaks[code]}
+    asked = known.driver_asked if signs.needs_recovery is None else signs.needs_recovery
+    seen = KnownCard(card.devices, card.nodes, known.health, partitioning=card.partitioning)
+    seen = replace(seen, driver_asked=asked, counters=known.counters | signs.counters, peaks=peaks)
+    return seen, rises, signs.conditions | fallen
+
+
+def _weight(health: Health) -> tuple[bool, int]:
+    return not health.runs_work, severity(health.verdict or "ignore")
+
+
+def _why_silent(known: KnownCard, sighting: Sighting) -> Trouble | None:
+    """None while its answer may yet come."""
+    if sighting.cards is None:
+        return sighting.trouble and replace(sighting.trouble, signal=None)  # the driver's, not its
+    answer = sighting.cards.get(known.devices[0].index)
+    if isinstance(answer, Trouble):
+        return answer
+    return None if None in sighting.cards.values() else MISSING
+
+
+def _still_absent(survey: Survey, sighting: Sighting, now: datetime) -> dict[str, Absentee]:
+    """Another card in its slot has replaced it."""
+    present = [card.devices[0] for card in sighting.answered]
+    names = {name for gpu in present for name in (gpu.id, gpu.pci_address) if name}
+    all_answered = sighting.cards is not None and None not in sighting.cards.values()
+    return {
+        id: replace(absentee, since=absentee.since or (now if all_answered else None))
+        for id, absentee in survey.absent.items()
+        if names.isdisjoint((id, absentee.device.pci_address))
+    }
+
+
+def _merged(old: Links, new: Links) -> Links:
+    return {uuid: old.get(uuid, {}) | new.get(uuid, {}) for uuid in sorted(old.keys() | new.keys())}

@@ -1,0 +1,92 @@
+"""Turn changes of the survey into events and warnings."""
+
+import time
+from collections import Counter
+
+from common.health.rulebook import Rulebook
+from common.model.health import Health, Signal
+from common.process.service import Service
+from services.prober.assessment import unidentified
+from services.prober.driver import Sighting
+from services.prober.survey import Survey
+
+REPEAT_SECONDS = 30.0  # between two events for one harmless signal
+
+
+class News:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._untold: Counter[Signal] = Counter()
+        self._told_at: dict[Signal, float] = {}
+
+    def tell(self, before: Survey, after: Survey, sighting: Sighting, rules: Rulebook) -> None:
+        self._of_the_driver(after, sighting)
+        self._of_devices(before, after)
+        self._of_health(before, after)
+        self._of_harmless_signals(after, sighting, rules)
+
+    def _of_the_driver(self, survey: Survey, sighting: Sighting) -> None:
+        service, trouble = self._service, sighting.trouble
+        if trouble or sighting.cards is not None:
+            none_found = "the driver lists no GPU" if sighting.cards == {} else None
+            service.problem("driver", str(trouble) if trouble else none_found)
+        silent = unidentified(survey, sighting).items()
+        service.warning("unidentified", "; ".join(f"GPU {i}: {t}" for i, t in silent) or None)
+        deaf = ", ".join(
+            card.devices[0].label for card in sighting.answered if not card.sends_signals
+        )
+        service.warning("signals", f"GPU {deaf} sends no error events" if deaf else None)
+        absent = (health for id, health in survey.health().items() if id in survey.absent)
+        service.warning(
+            "missing", "; ".join(f"{h.reason}; {h.next_action}" for h in absent) or None
+        )
+
+    def _of_devices(self, before: Survey, after: Survey) -> None:
+        old, new = before.devices(), after.devices()
+        for id, device in (old | new).items():
+            name = f"GPU {device.label} ({device.profile or device.model})"
+            if id not in old:
+                self._service.event("DeviceFound", f"found {name}", device=id)
+            elif id not in new:
+                self._service.event("DeviceGone", f"{name} no longer exists", device=id)
+
+    def _of_health(self, before: Survey, after: Survey) -> None:
+        """An instance is told of only where it differs from its GPU."""
+        old, new, devices = before.health(), after.health(), after.devices()
+        own = {
+            id for s in (before, after) for card in s.cards.values() for id in card.instance_health
+        }
+        for id, health in new.items():
+            was = old.get(id, Health("healthy", health.since))
+            device = devices[id] if id in devices else after.absent[id].device
+            if (health.reason, health.verdict) == (was.reason, was.verdict):
+                continue
+            if device.parent and id not in own:
+                continue
+            name, why = f"GPU {device.label}", f"{health.reason}; {health.next_action}"
+            if health.state == "healthy":
+                self._service.event("DeviceHealthy", f"{name} is healthy again", device=id)
+            elif health.serves:
+                self._service.event(
+                    "DeviceDegraded", f"{name} is degraded: {why}", "warning", device=id
+                )
+            else:
+                fate = "isolated" if health.verdict == "isolated" else "withdrawn"
+                self._service.event(
+                    "DeviceUnhealthy", f"{name} is {fate}: {why}", "warning", device=id
+                )
+
+    def _of_harmless_signals(self, survey: Survey, sighting: Sighting, rules: Rulebook) -> None:
+        now, devices = time.monotonic(), survey.devices()
+        self._told_at = {s: at for s, at in self._told_at.items() if now - at < REPEAT_SECONDS}
+        self._untold.update(
+            {s: n for s, n in sighting.signals.items() if rules[s.code].verdict == "ignore"}
+        )
+        for signal in self._untold.keys() - self._told_at.keys():
+            count, self._told_at[signal] = self._untold.pop(signal), now
+            if signal.device in devices:
+                what = rules.describe(signal.code) + (f", {count} times" if count > 1 else "")
+                whose = "an application's own fault, so " if rules[signal.code].application else ""
+                name = f"GPU {devices[signal.device].label}"
+                message = f"{name} reported {what}; {whose}it stays in service"
+                self._service.event("DeviceError", message, device=signal.device)

@@ -1,0 +1,31 @@
+"""A sound real card stays healthy. It only reads."""
+
+import shutil
+import time
+
+import pytest
+
+from common.config.settings import Settings
+from common.hardware.detect import find_backend
+from common.health.rulebook import Rulebook
+from common.model.device import Epoch
+from common.model.record import utc_now
+from services.prober.assessment import update
+from services.prober.driver import DriverWatch
+from services.prober.survey import Survey
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="no NVIDIA GPU: no nvidia-smi"),
+]
+
+
+def test_a_minute_of_probing_finds_nothing_wrong():
+    watch, survey = DriverWatch(find_backend(Settings()), 20, lambda: None), Survey(Epoch("", ""))
+    began = time.monotonic()
+    while time.monotonic() - began < 65:  # past the longest time that a condition needs to count
+        time.sleep(1)
+        survey = update(survey, watch.look(), Rulebook(), utc_now())
+        assert [health for health in survey.health().values() if health.state != "healthy"] == []
+    assert survey.cards
+    assert watch.has_looked_since(began + 50)
