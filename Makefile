@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: demo test install-test e2e lint bench proto redis
+.PHONY: demo test install-test web-test e2e lint bench proto redis
 
 demo: redis ## Watch the agent work on simulated GPUs
 	$(BIN)/microgpu demo
@@ -12,6 +12,10 @@ test: redis ## Unit and integration tests; needs no root and no GPU
 
 install-test: redis ## Install from a wheel and from git, outside the checkout, and run the demo
 	$(BIN)/pytest -n 2 tests/install
+
+web-test: redis ## Tests in Chromium and with Prometheus; needs root to install them
+	tests/web/install
+	$(BIN)/pytest -n 2 tests/web
 
 e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install

@@ -88,5 +88,6 @@ class StateFile(Generic[T]):
         """Write the record, unless the file already holds it."""
         if record != self._saved or not self.path.exists():
             content = msgspec.json.encode({"format": FORMAT, "data": record})
+            self.path.parent.mkdir(exist_ok=True)
             write_atomically(self.path, content, synced=self._synced)
             self._saved = record

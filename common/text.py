@@ -3,6 +3,8 @@
 
 def printable(text: str) -> str:
     """Escape control characters, so that the text forges no line and drives no terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -1,6 +1,7 @@
 # A live node on simulated GPUs, each service in a container of its own:
 #   docker compose -f deploy/compose.yaml up --build
 #   docker compose -f deploy/compose.yaml exec reporter microgpu allocations --watch
+# The dashboard is then at http://127.0.0.1:8090/.
 name: microgpu
 
 x-service: &service
@@ -36,6 +37,12 @@ services:
     network_mode: bridge
     healthcheck: {interval: 10s}
     ports: ["127.0.0.1:8080:8080"]
+  dashboard:
+    <<: *service
+    command: [dashboard, --dashboard-host=0.0.0.0]
+    depends_on: [redis]
+    network_mode: bridge
+    ports: ["127.0.0.1:8090:8090"]
 
 volumes:
   node:

@@ -8,3 +8,5 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.nodes"]

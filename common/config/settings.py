@@ -95,6 +95,21 @@ class Settings:
     http_port: int = _option(
         "HTTP_PORT", 8080, values.port,
         "The port for /health, /ready and /metrics.")
+    dcgm_metrics: bool = _option(
+        "DCGM_METRICS", True, values.boolean,
+        "Serve the DCGM_FI_* metrics too. Turn it off beside a real dcgm-exporter.")
+    node_labels: bool = _option(
+        "NODE_LABELS", True, values.boolean,
+        "Label the node with what its devices are. Off removes the labels that we wrote.")
+    usage_days: int = _option(
+        "USAGE_DAYS", 31, values.whole_number(1, 366),
+        "Days of usage history that a node keeps, beside today.")
+    dashboard_host: str = _option(
+        "DASHBOARD_HOST", "127.0.0.1", str,
+        "The address of the dashboard, which asks for no password.")
+    dashboard_port: int = _option(
+        "DASHBOARD_PORT", 8090, values.port,
+        "The port of the dashboard.")
     simulate: str | None = _option(
         "SIMULATE", None, values.simulation,
         "Simulated GPUs, such as 8xa100-40gb or 1xrtx3090,1xv100-32gb; true gives three.", "off")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from subprocess import Popen
 from typing import Protocol
 
-from common.model.device import Device, DeviceNode, Runtime
+from common.model.device import Device, DeviceNode, Runtime, Traits
 from common.model.health import Signal, Trouble
 from common.model.mps import MpsShare
 from common.model.partition import Partitioning
@@ -47,6 +47,7 @@ class Card(Record, frozen=True):
     signs: Signs
     partitioning: Partitioning | None = None
     sends_signals: bool = True
+    traits: dict[str, Traits] = {}
 
 
 class FileMount(Record, frozen=True):

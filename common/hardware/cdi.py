@@ -53,3 +53,7 @@ def _node(node: DeviceNode, host: Host) -> dict[str, Any]:
         entry |= {"type": "c", "major": os.major(number), "minor": os.minor(number)}
         entry |= {"fileMode": 0o666, "permissions": "rw"}
     return entry
+
+
+def spec_path(folder: Path, kind: str) -> Path:
+    return folder / f"{kind.replace('/', '-')}.json"

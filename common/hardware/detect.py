@@ -1,16 +1,20 @@
 """Choose the machine and the backend that the settings ask for."""
 
 import ctypes
+from collections.abc import Iterator
 
 from common.config.settings import Settings
 from common.hardware.backend import Backend, Mps
 from common.hardware.host import Host
+from common.hardware.nvidia import checkup
 from common.hardware.nvidia.backend import NvidiaBackend
 from common.hardware.nvidia.files import DriverTree
 from common.hardware.nvidia.mps import NvidiaMps
+from common.hardware.runtime_config import RuntimeConfig
 from common.hardware.simulator.library import SimulatedLibrary
 from common.hardware.simulator.machine import Machine
 from common.hardware.simulator.models import parse_simulation
+from common.model.finding import Finding
 
 
 def prepare_hardware(settings: Settings) -> None:
@@ -44,3 +48,7 @@ def find_mps(settings: Settings) -> Mps:
 
 def _driver_tree(settings: Settings) -> DriverTree:
     return DriverTree(find_host(settings), None if settings.simulate else settings.driver_root)
+
+
+def examine_drivers(settings: Settings, runtime: RuntimeConfig) -> Iterator[Finding]:
+    yield from checkup.examine(_driver_tree(settings), runtime, settings)

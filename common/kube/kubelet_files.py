@@ -26,6 +26,7 @@ class _Entry(msgspec.Struct):
 
 class _Data(msgspec.Struct):
     PodDeviceEntries: list[_Entry] | None = None
+    RegisteredDevices: dict[str, list[str] | None] | None = None
 
 
 class _Checkpoint(msgspec.Struct):
@@ -38,15 +39,24 @@ class CheckpointUnreadable(Exception):
 
 def read_checkpoint(plugin_dir: Path) -> dict[str, tuple[Grant, ...]]:
     """Grants by pod UID. It has init containers, and keeps ended pods until the next Allocate."""
-    path = plugin_dir / CHECKPOINT
-    try:
-        checkpoint = msgspec.json.decode(path.read_bytes(), type=_Checkpoint)
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise CheckpointUnreadable(f"cannot read {path}: {error}") from error
     grants = defaultdict(list)
-    for entry in checkpoint.Data.PodDeviceEntries or ():
+    for entry in _checkpoint(plugin_dir).PodDeviceEntries or ():
         grants[entry.PodUID].append(Grant(entry.ContainerName, entry.ResourceName, entry.units()))
     return {uid: tuple(found) for uid, found in grants.items()}
+
+
+def registered_units(plugin_dir: Path) -> dict[str, list[str]]:
+    """By resource. It keeps those of a plugin that has gone, for five minutes."""
+    registered = _checkpoint(plugin_dir).RegisteredDevices or {}
+    return {resource: units or [] for resource, units in registered.items()}
+
+
+def _checkpoint(plugin_dir: Path) -> _Data:
+    path = plugin_dir / CHECKPOINT
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Checkpoint).Data
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CheckpointUnreadable(f"cannot read {path}: {error}") from error
 
 
 def pod_folders(kubelet_dir: Path) -> frozenset[str] | None:

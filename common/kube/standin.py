@@ -113,8 +113,9 @@ class StandInKubelet:
         return [unit for unit in self.healthy(resource) if unit not in taken]
 
     def admit(self, name: str, resource: str, count: int = 1, init_count: int = 0) -> Pod:
-        """Admit `default/<name>`, with a container `main` and perhaps an init container."""
-        pod = Pod(PodName("default", name), resource)
+        """Admit `[namespace/]name`, with a container `main` and perhaps an init container."""
+        namespace, _, name = name.rpartition("/")
+        pod = Pod(PodName(namespace or "default", name), resource)
         if len(self.free(resource)) < max(count, init_count):
             raise AdmissionError(f"only {len(self.free(resource))} of {resource} are free")
         self.pods[pod.name] = pod

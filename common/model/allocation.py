@@ -1,6 +1,6 @@
 """Who has which device."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from datetime import datetime
 from typing import Literal
 
@@ -61,3 +61,11 @@ class LedgerState(Record, frozen=True):
 
     def speaks_for(self, epoch: Epoch, devices: Set[str]) -> bool:
         return self.epoch == epoch and devices <= set(self.searched)
+
+
+def units_by(field: str, allocations: Iterable[Allocation]) -> dict[str, int]:
+    """Units in use by `resource` or by `device`. An init container's are used again."""
+    units: dict[str, set[str]] = {}
+    for entry in allocations:
+        units.setdefault(getattr(entry, field), set()).update(entry.units)
+    return {name: len(held) for name, held in sorted(units.items())}

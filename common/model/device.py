@@ -23,6 +23,7 @@ class Device(Record, frozen=True):
     instance_index: int | None = None
     placement: tuple[int, int] | None = None  # first memory slice, and how many
     mps_clients: int = 0  # how many clients one MPS daemon serves on it
+    fraction: float = 1.0  # of its GPU's compute
 
     @property
     def label(self) -> str:
@@ -33,6 +34,9 @@ class Device(Record, frozen=True):
     def position(self) -> tuple[int, int]:
         """Sorts GPUs by index, each before its instances."""
         return self.index, -1 if self.instance_index is None else self.instance_index
+
+
+Traits = dict[str, str]  # facts about a device that only its vendor's labels and metrics need
 
 
 def family(device_id: str, devices: Mapping[str, Device]) -> set[str]:

@@ -17,3 +17,24 @@ class Readings(Record, frozen=True):
     temperature_celsius: int | None = None
     power_watts: float | None = None
     processes: tuple[DeviceProcess, ...] | None = None
+    sensors: dict[str, float] = {}  # all else that the vendor's exporter would show
+
+
+class Load(Record, frozen=True, omit_defaults=True):
+    """The part of the readings that the cluster Redis gets."""
+
+    memory_used_mib: int | None = None
+    utilization_percent: int | None = None
+    temperature_celsius: int | None = None
+    power_watts: int | None = None
+    pod_memory_mib: dict[str, int] = {}  # by the pod's UID
+
+    @classmethod
+    def of(cls, readings: Readings) -> "Load":
+        pods: dict[str, int] = {}
+        for process in readings.processes or ():
+            if process.pod_uid and process.memory_mib is not None:
+                pods[process.pod_uid] = pods.get(process.pod_uid, 0) + process.memory_mib
+        watts = None if readings.power_watts is None else round(readings.power_watts)
+        percent, celsius = readings.utilization_percent, readings.temperature_celsius
+        return cls(readings.memory_used_mib, percent, celsius, watts, pods)

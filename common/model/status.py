@@ -41,6 +41,8 @@ class NodeStatus(Record, frozen=True):
     withheld: dict[str, str] = {}  # device to the reason why no new pod can get it
     holds: tuple[Hold, ...] = ()
     services: dict[str, ServiceState] = {}
+    allocated: dict[str, int] | None = None  # units by resource; None while there is no ledger
+    withheld_labels: dict[str, str] = {}
 
     def current(self, health: Health) -> Health:
         """A record in `health` as far as it can be believed."""

@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from common.model.demand import Request
+
 
 class Stock(NamedTuple):
     """One device's units, as the kubelet offers them for one container."""
@@ -39,3 +41,21 @@ def one_by_one(stocks: Mapping[str, Stock], size: int, packs: bool) -> dict[str,
         if counts[id] < stocks[id].free:
             heapq.heappush(turns, (load + step, picked + 1, position, id))
     return counts
+
+
+def place_pod(stocks: Mapping[str, Stock], request: Request, packs: bool) -> dict[str, int] | None:
+    """The units that a pod would take of each device, if each container gets a single one.
+
+    The kubelet serves init containers first, and has later ones use their units again.
+    """
+    left, taken = dict(stocks), dict[str, int]()
+    for position, size in enumerate((request.init, *request.lasting)):
+        if not size:
+            continue
+        if (counts := on_one_device(left, size, packs)) is None:
+            return None
+        ((id, count),) = counts.items()
+        reusable = max(0, left[id].required - size) if position else size
+        left[id] = Stock(left[id].total, left[id].free - count, reusable)
+        taken[id] = taken.get(id, 0) + count
+    return taken

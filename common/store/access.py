@@ -7,7 +7,7 @@ _BASICS = "+ping +time +multi +exec +discard +select +hello"
 _MIRROR = "+get +set +del +hset +xadd +xrevrange +zadd"
 # A node takes and answers jobs, but has no command that adds one to a queue.
 _INTAKE = "+blmove +lrem +type +hlen +hkeys +hstrlen +hmget +expire +sadd +srandmember"
-_READS = "+get +hgetall +zrange +xrange +lrange +zremrangebyscore"
+_READS = "+get +hgetall +zrange +zscore +xrange +lrange +zremrangebyscore"
 
 RULES = {
     "agent": f"~microgpu:* ~rq:* {_BASICS} {_MIRROR} {_INTAKE} {_READS}",

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.model.event import Event
 from common.store import keys
@@ -14,7 +14,7 @@ from common.store.mirror import MIRRORED
 from common.store.node import View, check_schema, queue_reads, replies, server_time
 
 STALE_SECONDS = 10.0
-NODES_PER_REQUEST = 100
+NODES_PER_REQUEST = 250
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,17 @@ class Presence:
     @property
     def stale(self) -> bool:
         return self.silent_seconds > STALE_SECONDS
+
+
+class Place(NamedTuple):
+    """Of one event among those of all nodes."""
+
+    milliseconds: int
+    serial: int
+    node: str
+
+    def bound_for(self, node: str) -> str:
+        return f"{'' if node < self.node else '('}{self.milliseconds}-{self.serial}"
 
 
 class Fleet:
@@ -39,6 +50,13 @@ class Fleet:
             Presence(name.decode(errors="replace"), round(max(0, now - beat), 1))
             for name, beat in sorted(beats)
         ]
+
+    def presence(self, node: str) -> Presence | None:
+        """One node's, at a cost that does not grow with the fleet."""
+        with self.server.guarded() as client:
+            beat: Any = client.zscore(keys.NODES, node)
+            now = server_time(client.time())
+        return None if beat is None else Presence(node, round(max(0, now - beat), 1))
 
     def read(self, nodes: Sequence[str], *wanted: Key[Any]) -> dict[str, View]:
         views = {}
@@ -84,6 +102,32 @@ class Fleet:
                     if event := keys.EVENTS.decode(fields):
                         found.append((node, event))
         return sorted(found, key=lambda pair: pair[1].time.timestamp())
+
+    def newest_events(
+        self, nodes: Sequence[str], before: Place | None, most: int
+    ) -> list[tuple[Place, Event | None]]:
+        """The fleet's events before a place, newest first. A bad record is None."""
+        # Only the nodes with the newest last events can have any of the newest events.
+        leaders = [place.node for place, _ in self._back_from(nodes, before, 1)[:most]]
+        entries = self._back_from(leaders, before, most)[:most]
+        return [(place, keys.EVENTS.decode(fields)) for place, fields in entries]
+
+    def _back_from(
+        self, nodes: Sequence[str], before: Place | None, most: int
+    ) -> list[tuple[Place, Any]]:
+        found = []
+        for batch in _batches(nodes):
+            with self.server.guarded() as client:
+                pipe = client.pipeline(transaction=False)
+                for node in batch:
+                    end = before.bound_for(node) if before else "+"
+                    pipe.xrevrange(keys.full_name(node, keys.EVENTS.name), end, "-", most)
+                results = replies(pipe)
+            for node, entries in zip(batch, results, strict=True):
+                for id, fields in entries or ():
+                    milliseconds, serial = map(int, id.split(b"-"))
+                    found.append((Place(milliseconds, serial, node), fields))
+        return sorted(found, key=lambda pair: pair[0], reverse=True)
 
 
 def _batches(nodes: Sequence[str]) -> list[Sequence[str]]:

@@ -9,16 +9,18 @@ import msgspec
 
 from common.model.advertised import Advertised
 from common.model.allocation import Allocation, Claim, LedgerState
-from common.model.device import Device, Inventory
+from common.model.device import Device, Inventory, Traits
 from common.model.event import Event
+from common.model.glance import Glance
 from common.model.health import Health
 from common.model.holds import Holds
 from common.model.mps import MpsState
 from common.model.orders import Order
 from common.model.partition import Partitioning
-from common.model.pools import Applied
-from common.model.readings import Readings
+from common.model.pools import Applied, Pool
+from common.model.readings import Load, Readings
 from common.model.status import NodeStatus, ServiceReport
+from common.model.timings import Timing
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")  # a record
@@ -126,6 +128,11 @@ EVENTS = Stream("events", Event, cap=1000)
 INVENTORY = Value("inventory", Inventory)
 PARTITIONS = Table("partitions", Partitioning)
 READINGS = Table("readings", Readings)
+TRAITS = Table("traits", Traits)
+LOAD = Table("load", Load)
+GLANCE = Value("glance", Glance)
+TIMINGS = Table("timings", Timing)
+POOLS = Value("pools", tuple[Pool, ...])  # without their terms, whose variables may be secret
 APPLIED = Value("applied", Applied)
 HOLDS = Value("holds", Holds)
 ADVERTISED = Value("advertised", Advertised)

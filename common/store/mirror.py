@@ -16,7 +16,10 @@ MIRRORED: dict[keys.Key[Any], keys.Key[Any]] = {
     keys.ALLOCATIONS: keys.LEDGER,
     keys.JOBS: keys.HOLDS,
     keys.STATUS: keys.STATUS,
-    # Not public, but `microgpu mig` plans with them.
+    # Not public, but the commands and the dashboard need them.
+    keys.GLANCE: keys.GLANCE,
+    keys.LOAD: keys.GLANCE,
+    keys.POOLS: keys.POOLS,
     keys.PARTITIONS: keys.INVENTORY,
     keys.LABELS: keys.LABELS,
 }

@@ -21,9 +21,14 @@ class View:
 
     def __init__(self, raw: Mapping[Key[Any], Any]) -> None:
         self.raw = raw
+        self._decoded: dict[Key[Any], Any] = {}
 
     def __getitem__(self, key: Key[C]) -> C:
-        return key.decode(self.raw[key])
+        """Callers share what they get, and must not change it."""
+        if key not in self._decoded:
+            self._decoded[key] = key.decode(self.raw[key])
+        content: C = self._decoded[key]
+        return content
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, View) and self.raw == other.raw

@@ -7,6 +7,7 @@ resources:
   - agent.yaml
   - mps.yaml
   - cluster-redis.yaml
+  - dashboard.yaml
   - network-policy.yaml
 images:
   - name: microgpu

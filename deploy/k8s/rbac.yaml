@@ -14,7 +14,7 @@ rules:
   - apiGroups: [""] # drain, and automatic evictions
     resources: [pods/eviction]
     verbs: [create]
-  - apiGroups: [""] # labels and the present allocatable; patch only answers nvidia.com/mig.config
+  - apiGroups: [""] # labels and the present allocatable; patch only writes labels and annotations
     resources: [nodes]
     verbs: [get, list, watch, patch]
   - apiGroups: [""] # WARN_SCHEDULER, and the condition GPUsHealthy

@@ -62,3 +62,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refuses its config"
+      - alert: MicrogpuMirrorBehind
+        expr: microgpu_mirror_lag_seconds > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cluster Redis has no news of {{ $labels.instance }}"

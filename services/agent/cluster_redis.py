@@ -17,4 +17,5 @@ def become_cluster_redis(passwords_dir: Path, host: str, port: int, extra: list[
     os.write(acl, rules.encode())
     options = ["--aclfile", f"/proc/self/fd/{acl}", "--save", "", "--protected-mode", "no"]
     options += ["--bind", *host.split(), "--port", str(port)]
+    options += ["--maxclients", "30000"]  # a node keeps up to three connections
     os.execv(program, [str(program), *options, *extra])

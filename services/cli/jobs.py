@@ -18,8 +18,8 @@ from common.model.record import utc_now
 from common.store import job_sender, keys
 from common.store.connection import StoreUnavailable
 from common.store.fleet import Fleet
-from common.store.job_queue import waiting_orders
 from common.text import printable
+from common.views.jobs import all_orders, row_of
 from services.cli.fleet_access import chosen_nodes, open_fleet
 from services.cli.output import Failure, as_json, duration, say
 
@@ -37,16 +37,6 @@ class Sending:
     job_id: str | None = None
     author: str | None = None
     expires_in: float | None = None
-
-
-def all_orders(fleet: Fleet, nodes: Sequence[str]) -> list[tuple[str, Order]]:
-    """Oldest first, with those that still wait in a queue."""
-    found = {(node, o.id): o for node, o in waiting_orders(fleet.server, nodes)}
-    for node, view in fleet.read(nodes, keys.JOBS).items():
-        for order in view[keys.JOBS].values():
-            if order.state != "refused" or (node, order.id) not in found:
-                found[node, order.id] = order
-    return sorted(((n, o) for (n, _), o in found.items()), key=lambda p: p[1].created.timestamp())
 
 
 def find_order(fleet: Fleet, job_id: str, nodes: Sequence[str]) -> tuple[str, Order]:
@@ -165,10 +155,6 @@ def cancel(sending: Sending, job_id: str, nodes: Sequence[str]) -> None:
             say(sending.output, f"job {job_id} is out of the queue", node=node, id=job_id)
             return
     give_order(sending, node, "cancel", job=job_id)
-
-
-def row_of(node: str, order: Order) -> dict[str, Any]:
-    return {"node": node, **asdict(order)}
 
 
 def _user() -> str:

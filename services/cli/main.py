@@ -11,6 +11,7 @@ from common.text import printable
 from services.cli import (
     config_commands,
     health_commands,
+    insight_commands,
     mig_commands,
     order_commands,
     run_commands,
@@ -53,6 +54,7 @@ for module in (
     mig_commands,
     config_commands,
     health_commands,
+    insight_commands,
     sim_commands,
 ):
     for command in module.COMMANDS:

@@ -10,6 +10,7 @@ from common.errors import UserError
 from common.model.partition import Wish
 from common.store.fleet import Fleet
 from common.text import printable
+from common.views.jobs import row_of
 from services.cli import jobs
 from services.cli.fleet_access import open_fleet
 from services.cli.mig_targets import Asked, Manner, Selection, find_targets, wishes_by_target
@@ -49,7 +50,7 @@ class _Roll:
             node = self._waiting[0]
             order = self._send(node).order
             as_text = self._sending.output != "json"
-            click.echo(order.id if as_text else as_json([jobs.row_of(node, order)]))
+            click.echo(order.id if as_text else as_json([row_of(node, order)]))
             return
         rows: list[dict[str, Any]] = []
         running: list[jobs.Follower] = []
@@ -61,7 +62,7 @@ class _Roll:
             ended = jobs.first_to_end(running)
             running.remove(ended)
             node, order = ended.node, ended.order
-            rows.append(jobs.row_of(node, order))
+            rows.append(row_of(node, order))
             if order.state != "succeeded":
                 failures.append(jobs.failure_of(node, order))
             elif self._sending.output != "json":

@@ -86,7 +86,7 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-with_redis = with_settings(
+REDIS_SETTINGS = (
     "cluster_redis_url",
     "cluster_redis_password_file",
     "redis_url",
@@ -94,3 +94,4 @@ with_redis = with_settings(
     "state_dir",
     "node_name",
 )
+with_redis = with_settings(*REDIS_SETTINGS)

@@ -132,8 +132,9 @@ def list_jobs(settings: Settings, output: str, watch: bool, node: tuple[str, ...
 @with_redis
 def show(settings: Settings, output: str, job_id: str, node: tuple[str, ...]) -> None:
     """Show all of one order."""
+    from common.views.jobs import row_of
     from services.cli.fleet_access import open_fleet
-    from services.cli.jobs import find_order, row_of
+    from services.cli.jobs import find_order
 
     with open_fleet(settings, node) as fleet:
         row = row_of(*find_order(fleet, job_id, node))

@@ -13,10 +13,11 @@ class Failure(Exception):
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    from tabulate import tabulate
-
+    """By hand, since a table library takes over a second for a large fleet."""
     cells = [["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in rows]
-    return tabulate(cells, headers, tablefmt="plain", disable_numparse=True)
+    lines = [list(headers), *cells] if headers else cells
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def as_json(value: object, indent: int = 2) -> str:

@@ -41,15 +41,21 @@ def service_command(name: str, help: str) -> click.Command:
 
 
 @click.command()
+@click.option("--fleet", is_flag=True, help="Serve the dashboard over six nodes, until Ctrl-C.")
+@with_settings("dashboard_port")
 @output_option
-def demo(output: str) -> None:
+def demo(settings: Settings, output: str, fleet: bool) -> None:
     """Watch the real agent work on simulated GPUs.
 
     It needs no root, no GPU and no cluster, and leaves nothing running.
     """
-    from services.cli.demo import run_demo
+    from services.cli.demos.fleet import run_fleet
+    from services.cli.demos.story import run_story
 
-    run_demo(lambda message: say(output, message))
+    if fleet:
+        run_fleet(settings.dashboard_port, lambda message: say(output, message))
+    else:
+        run_story(lambda message: say(output, message))
 
 
 @click.group()

@@ -146,15 +146,22 @@ def reset(settings: Settings, output: str, index: int) -> None:
 @click.argument("device")
 @click.argument("pid", type=click.IntRange(1, 2**22), required=False)
 @click.option("--memory", type=click.IntRange(0, 2**24), default=1024, help="In MiB (1024).")
+@click.option("--load", type=click.IntRange(0, 100), default=90, help="In percent (90).")
 @click.option("--pod-uid", help="Its pod; without one it is the host's.")
 def process(
-    settings: Settings, output: str, device: str, pid: int | None, memory: int, pod_uid: str | None
+    settings: Settings,
+    output: str,
+    device: str,
+    pid: int | None,
+    memory: int,
+    load: int,
+    pod_uid: str | None,
 ) -> None:
     """Start a process on a GPU (0) or an instance (0:1). With no PID, end those there."""
     from common.hardware.simulator import actions
 
     with _machine(settings) as state:
-        actions.run_process(state, device, pid, memory, pod_uid)
+        actions.run_process(state, device, pid, memory, pod_uid, load)
     say(output, f"{f'process {pid}' if pid else 'nothing'} runs on {device}")
 
 

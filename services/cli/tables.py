@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from common.text import printable
+from common.views.rows import Row
 from services.cli.output import age, duration, table
-from services.cli.rows import Row
 
 
 def status_table(rows: list[Row]) -> str:

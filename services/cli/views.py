@@ -13,11 +13,13 @@ from common.store import keys
 from common.store.connection import StoreUnavailable
 from common.store.fleet import Fleet, Presence
 from common.store.node import View
-from services.cli import rows, tables
+from common.views import rows
+from common.views.jobs import job_rows
+from common.views.rows import Filters as Filters
+from common.views.rows import Row
+from services.cli import tables
 from services.cli.fleet_access import chosen_nodes, open_fleet
 from services.cli.output import as_json
-from services.cli.rows import Filters as Filters
-from services.cli.rows import Row
 
 WATCH_SECONDS = 0.5
 
@@ -39,15 +41,16 @@ def _node_by_node(
     return read
 
 
-def _job_rows(fleet: Fleet, nodes: list[Presence], filters: Filters) -> list[Row]:
-    from services.cli.jobs import all_orders, row_of  # it loads RQ, which no other view needs
-
-    stale = {presence.node: presence.stale for presence in nodes}
-    return [row_of(node, o) | {"stale": stale[node]} for node, o in all_orders(fleet, list(stale))]
+def _status_rows(fleet: Fleet, nodes: list[Presence], filters: Filters) -> list[Row]:
+    """From one small key for each node, unless it is of a release that put less in it."""
+    views = fleet.read([presence.node for presence in nodes], keys.STATUS)
+    lacking = [n for n, view in views.items() if rows.status_of(view).allocated is None]
+    views |= fleet.read(lacking, *_BASIC)
+    return [row for node in nodes for row in rows.status_rows(node, views[node.node], filters)]
 
 
 _BASIC = (keys.STATUS, keys.DEVICES, keys.ALLOCATIONS)
-STATUS = Listing(_node_by_node(rows.status_rows, *_BASIC), tables.status_table, "nodes")
+STATUS = Listing(_status_rows, tables.status_table, "nodes")
 DEVICES = Listing(
     _node_by_node(rows.device_rows, *_BASIC, keys.HEALTH), tables.devices_table, "devices"
 )
@@ -59,7 +62,7 @@ HEALTH = Listing(
     tables.health_table,
     "devices",
 )
-JOBS = Listing(_job_rows, tables.jobs_table, "jobs")
+JOBS = Listing(lambda fleet, nodes, _: job_rows(fleet, nodes), tables.jobs_table, "jobs")
 
 
 def show(listing: Listing, settings: Settings, filters: Filters, output: str, watch: bool) -> None:
@@ -77,8 +80,9 @@ def show(listing: Listing, settings: Settings, filters: Filters, output: str, wa
         else:
             click.echo(listing.table(found) if found else f"No {listing.noun}.")
             click.echo("\n" if watch else "", nl=False)
+        listed = {row["node"] for row in found}
         for presence in nodes:
-            if presence.stale and presence.node not in {row["node"] for row in found}:
+            if presence.stale and presence.node not in listed:
                 click.echo(f"{presence.node} is stale; what it has now is not known", err=True)
 
     _repeat(once, settings, filters, watch)

@@ -11,7 +11,7 @@ from common.errors import UserError
 from common.model.advertised import Advertised
 from common.model.allocation import LedgerState
 from common.model.holds import Holds
-from common.model.pools import Pool
+from common.model.pools import Pool, Terms
 from common.process.service import Service
 from common.store import keys
 from common.store.connection import cluster_server, node_server
@@ -191,6 +191,7 @@ class Worker:
             keys.APPLIED.holding(state.applied),
             keys.HOLDS.holding(self._holds),
             keys.JOBS.holding(state.orders),
+            keys.POOLS.holding(tuple(replace(pool, terms=Terms()) for pool in state.pools or ())),
         )
 
     def _tell_of_release(self, state: WorkerState) -> None:

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from common.model.allocation import Claim
 from common.store import keys
 from services.plugin.offer import Offer
+from services.plugin.stopwatch import Stopwatch
 
 
 class Board:
     def __init__(self, notify: Callable[[], None]) -> None:
         self.offer: Offer | None = None
+        self.stopwatch = Stopwatch()
         self.changed = threading.Condition()
         # While Redis is away the oldest are dropped; the kubelet's own records cover those.
         self._claims: deque[Claim] = deque(maxlen=keys.CLAIMS.cap)

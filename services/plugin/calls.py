@@ -39,12 +39,15 @@ class Calls:
         self._on_stream = on_stream
 
     def methods(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "GetDevicePluginOptions": lambda request, context: self.options,
-            "ListAndWatch": self._list_and_watch,
+        timed = {
             "GetPreferredAllocation": self._prefer,
             "Allocate": self._allocate,
             "PreStartContainer": self._pre_start,
+        }
+        return {
+            "GetDevicePluginOptions": lambda request, context: self.options,
+            "ListAndWatch": self._list_and_watch,
+            **{name: self._board.stopwatch.timed(name, call) for name, call in timed.items()},
         }
 
     @property

@@ -68,7 +68,10 @@ class Plugin:
         self._unwritten = []
         if offer:
             self._keep_snapshot(offer.inputs)
-            self._service.store.publish(keys.ADVERTISED.holding(self._advertised(offer)))
+            self._service.store.publish(
+                keys.ADVERTISED.holding(self._advertised(offer)),
+                keys.TIMINGS.holding(self._board.stopwatch.timings()),
+            )
         troubles = {e.trouble for e in self.sockets.endpoints.values() if not e.registered}
         self._service.problem("kubelet", "; ".join(sorted(filter(None, troubles))) or None)
         return 0 if self._board.has_claims else None

@@ -145,7 +145,9 @@ def _taken_in(known: KnownCard, card: Card) -> tuple[KnownCard, Counter[str], di
     peaks = {code: max(level, known.peaks.get(code, 0)) for code, level in signs.gauges.items()}
     fallen = {code: "" for code, level in signs.gauges.items() if level < peaks[code]}
     asked = known.driver_asked if signs.needs_recovery is None else signs.needs_recovery
-    seen = KnownCard(card.devices, card.nodes, known.health, partitioning=card.partitioning)
+    seen = KnownCard(
+        card.devices, card.nodes, known.health, partitioning=card.partitioning, traits=card.traits
+    )
     seen = replace(seen, driver_asked=asked, counters=known.counters | signs.counters, peaks=peaks)
     return seen, rises, signs.conditions | fallen
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 
 from common.hardware.backend import Backend, DriverError
-from common.hardware.cdi import build_spec
+from common.hardware.cdi import build_spec, spec_path
 from common.hardware.dev_char import keep_dev_char_links
 from common.hardware.host import Host
 from common.model.device import Device, Inventory, cdi_kind
@@ -52,7 +52,7 @@ class HostSetup:
     ) -> None:
         settings, trouble = self._service.settings, None
         kind = cdi_kind(settings.cdi_prefix, self._backend.vendor)
-        path = settings.cdi_dir / f"{kind.replace('/', '-')}.json"
+        path = spec_path(settings.cdi_dir, kind)
         try:
             files = self._backend.driver_files(version)
             spec = build_spec(kind, devices, inventory, files, self._host)

@@ -127,6 +127,7 @@ class Prober:
             keys.INVENTORY.holding(inventory),
             keys.DEVICES.holding(devices),
             keys.PARTITIONS.holding(survey.partitions()),
+            keys.TRAITS.holding(survey.traits()),
             keys.HEALTH.holding(survey.health()),
             keys.READINGS.holding({id: r for card in cards for id, r in card.readings.items()}),
         )

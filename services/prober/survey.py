@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from common.health import policy
 from common.health.policy import History
 from common.health.rulebook import Rulebook
-from common.model.device import Device, DeviceNode, Epoch
+from common.model.device import Device, DeviceNode, Epoch, Traits
 from common.model.health import Health, RuleChange, Trouble
 from common.model.partition import Partitioning
 from common.model.record import Record
@@ -35,6 +35,7 @@ class KnownCard(Record, frozen=True):
     driver_asked: bool = False  # without that, "no recovery needed" may mean that it never knew
     counters: dict[str, int] = {}
     peaks: dict[str, int] = {}
+    traits: dict[str, Traits] = {}
 
 
 class Absentee(Record, frozen=True):
@@ -60,6 +61,9 @@ class Survey(Record, frozen=True):
     def devices(self) -> dict[str, Device]:
         every = (device for card in self.cards.values() for device in card.devices)
         return {device.id: device for device in sorted(every, key=lambda d: d.position)}
+
+    def traits(self) -> dict[str, Traits]:
+        return {id: own for card in self.cards.values() for id, own in card.traits.items()}
 
     def partitions(self) -> dict[str, Partitioning]:
         return {id: card.partitioning for id, card in self.cards.items() if card.partitioning}
@@ -94,7 +98,9 @@ def carry_over(saved: Survey | None, epoch: Epoch, rules: Rulebook, now: datetim
         return replace(survey, cards={}, links={}, absent=saved.absent | expected)
     unseen = Health("unhealthy", now, RELOADED.reason, RELOADED.next_action)
     cards = {
-        uuid: KnownCard(card.devices[:1], {uuid: card.nodes[uuid]}, unseen, trouble=RELOADED)
+        uuid: KnownCard(
+            card.devices[:1], {uuid: card.nodes[uuid]}, unseen, trouble=RELOADED, traits=card.traits
+        )
         for uuid, card in saved.cards.items()
     }
     return replace(survey, cards=cards)

@@ -28,9 +28,18 @@ class Courier:
         self._topic = topic
         self._trip = trip
         self._due = threading.Event()
+        self._waiting_since: float | None = None
+        self._last_delay = 0.0
         threading.Thread(target=self._run, daemon=True).start()
 
+    @property
+    def lag(self) -> float:
+        """How long the oldest news has waited; with none waiting, how long the last did."""
+        since = self._waiting_since
+        return self._last_delay if since is None else time.monotonic() - since
+
     def nudge(self) -> None:
+        self._waiting_since = self._waiting_since or time.monotonic()
         self._due.set()
 
     def _run(self) -> None:
@@ -46,6 +55,8 @@ class Courier:
                 time.sleep(RETRY_SECONDS)
                 self._due.set()
             else:
+                self._last_delay = self.lag
+                self._waiting_since = time.monotonic() if self._due.is_set() else None
                 self._service.warning(self._topic, None)
                 time.sleep(GAP_SECONDS)
 

@@ -1,18 +1,32 @@
 """Prometheus metrics from the reporter's last look. A scrape calls neither Redis nor the driver."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
+from common.config.settings import Settings
+from common.hardware.conventions import exporter_samples
+from common.model.allocation import units_by
 from common.model.pools import Applied
+from common.model.readings import Readings
 from common.model.shares import pod_shares
 from common.model.status import NodeStatus
+from common.model.timings import BUCKET_SECONDS
+from common.model.units import Cut
 from common.store import keys
 from common.store.node import View
+from services.reporter.node_labels import facts_of
 
-METRIC_KEYS = (keys.HEALTH, keys.READINGS, keys.ALLOCATIONS)
+METRIC_KEYS = (keys.HEALTH, keys.READINGS, keys.TRAITS, keys.JOBS, keys.TIMINGS)
 MIB = 1024 * 1024
 _READINGS = (
     ("memory_used_bytes", "Memory in use.", "memory_used_mib", MIB),
@@ -28,8 +42,10 @@ def _gauge(name: str, help: str, *labels: str) -> GaugeMetricFamily:
 
 @dataclass(frozen=True)
 class NodeMetrics(Collector):
+    settings: Settings
     status: NodeStatus
-    view: View | None  # None while Redis is away: what cannot be read is absent
+    view: View | None = None  # None while Redis is away: what cannot be read is absent
+    mirror_lag: float | None = None
 
     def collect(self) -> Iterator[Metric]:
         for name, help, value in (
@@ -37,12 +53,47 @@ class NodeMetrics(Collector):
             ("redis_up", "1 if the node's Redis answers.", self.view is not None),
         ):
             yield GaugeMetricFamily(f"microgpu_{name}", help, value=int(value))
+        if self.mirror_lag is not None:
+            help = "How long news waits to reach the cluster Redis."
+            yield GaugeMetricFamily("microgpu_mirror_lag_seconds", help, value=self.mirror_lag)
         if self.view:
             yield from self._services(self.view)
             yield from self._units(self.view)
             yield from self._devices(self.view)
             yield from self._health(self.view)
             yield from self._shares(self.view)
+            yield from self._work(self.view)
+            yield from self._vendors(self.view) if self.settings.dcgm_metrics else ()
+
+    def _readings(self, view: View) -> Mapping[str, Readings]:
+        """A dead prober's last ones would pass for new."""
+        return view[keys.READINGS] if self.status.services["prober"].running else {}
+
+    def _work(self, view: View) -> Iterator[Metric]:
+        jobs = _gauge("jobs", "Orders in the node's journal.", "action", "state")
+        for names, count in Counter((o.action, o.state) for o in view[keys.JOBS].values()).items():
+            jobs.add_metric(names, count)
+        calls = HistogramMetricFamily(
+            "microgpu_rpc_duration_seconds", "Time in the plugin's handlers.", labels=["method"]
+        )
+        bounds = [*map(str, BUCKET_SECONDS), "+Inf"]
+        for method, timing in view[keys.TIMINGS].items():
+            buckets = list(zip(bounds, itertools.accumulate(timing.counts), strict=False))
+            calls.add_metric([method], buckets, timing.seconds)
+        yield from (jobs, calls)
+
+    def _vendors(self, view: View) -> Iterator[Metric]:
+        allocations = list(view[keys.ALLOCATIONS].values())
+        facts = facts_of(self.settings, view)
+        families: dict[str, Metric] = {}
+        for sample in exporter_samples(
+            replace(facts, readings=self._readings(view), allocations=allocations)
+        ):
+            if sample.name not in families:  # typed as a counter, its name would get a suffix
+                kind = "unknown" if sample.is_counter else "gauge"
+                families[sample.name] = Metric(sample.name, sample.help, kind)
+            families[sample.name].add_sample(sample.name, sample.labels, sample.value)
+        yield from families.values()
 
     def _services(self, view: View) -> Iterator[Metric]:
         up = _gauge("service_up", "1 if the service is reporting.", "service")
@@ -70,7 +121,14 @@ class NodeMetrics(Collector):
         allocated = _gauge("allocated_units", "Units that a container has.", *labels)
         for entry in view[keys.ALLOCATIONS].values():
             allocated.add_metric([getattr(entry, label) for label in labels], len(entry.units))
-        yield from (units, allocated)
+        free = _gauge("free_units", "Units that a new pod could get.", "resource")
+        taken, room = units_by("device", view[keys.ALLOCATIONS].values()), Counter[str]()
+        for id, resource in self.status.pools.items():
+            if id not in self.status.withheld:
+                room[resource] += max(0, self.status.cuts.get(id, Cut()).units - taken.get(id, 0))
+        for resource in self.status.resources:
+            free.add_metric([resource], room[resource])
+        yield from (units, allocated, free)
 
     def _health(self, view: View) -> Iterator[Metric]:
         devices, labels = view[keys.DEVICES], ("device", "index", "model")
@@ -93,7 +151,7 @@ class NodeMetrics(Collector):
         used = _gauge("pod_memory_used_bytes", "What its processes use there.", *labels)
         over = _gauge("pod_over_share", "1 if that is more than its share.", *labels)
         allocations, applied = view[keys.ALLOCATIONS].values(), view[keys.APPLIED] or Applied()
-        for share in pod_shares(allocations, applied, view[keys.READINGS]):
+        for share in pod_shares(allocations, applied, self._readings(view)):
             names = [*share.pod, share.device]
             allowed.add_metric(names, share.allowed_mib * MIB)
             if share.used_mib is not None:
@@ -102,7 +160,7 @@ class NodeMetrics(Collector):
         yield from (allowed, used, over)
 
     def _devices(self, view: View) -> Iterator[Metric]:
-        devices, readings = view[keys.DEVICES], view[keys.READINGS]
+        devices, readings = view[keys.DEVICES], self._readings(view)
         labels = ("device", "index", "model")
         memory = _gauge("device_memory_bytes", "All of the device's memory.", *labels)
         sensors = [_gauge(f"device_{name}", help, *labels) for name, help, _, _ in _READINGS]

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from dataclasses import replace
 
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
@@ -10,15 +11,19 @@ from common import VERSION
 from common.config.settings import Settings
 from common.errors import UserError
 from common.kube.api import find_api_server
+from common.model.readings import Load
 from common.model.status import NodeStatus
 from common.process.service import Service
 from common.store import keys
 from common.store.connection import StoreUnavailable, cluster_server
 from services.reporter.couriers import Counts, Courier, MigLabel, Mirror
+from services.reporter.glance import glance_of
 from services.reporter.kubernetes_events import KubernetesEvents
 from services.reporter.metrics import METRIC_KEYS, NodeMetrics
 from services.reporter.node_condition import NodeCondition
+from services.reporter.node_labels import NodeLabels
 from services.reporter.summary import INPUT_KEYS, summarise
+from services.reporter.usage import UsageBook
 from services.reporter.web import Reply, WebServer
 
 
@@ -31,10 +36,12 @@ def run(service: Service) -> None:
     routes = {"/health": reporter.health, "/ready": reporter.ready, "/metrics": reporter.metrics}
     server = WebServer(service.settings, routes)
     threading.Thread(target=server.serve_forever, args=(60,), daemon=True).start()
-    service.loop(
-        reporter.step,
-        follow=[*INPUT_KEYS, *METRIC_KEYS, keys.JOBS, keys.EVENTS, keys.PARTITIONS, keys.LABELS],
-    )
+    # New readings and timings can wait for the next tick.
+    others = (keys.HEALTH, keys.JOBS, keys.EVENTS, keys.PARTITIONS, keys.LABELS, keys.TRAITS)
+    try:
+        service.loop(reporter.step, follow=[*INPUT_KEYS, *others])
+    finally:
+        reporter.usage.save()
 
 
 def _json(ok: bool, body: object) -> Reply:
@@ -44,30 +51,39 @@ def _json(ok: bool, body: object) -> Reply:
 class Reporter:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._latest = NodeMetrics(NodeStatus(False, ("the agent is starting",)), None)
+        self._latest = NodeMetrics(service.settings, NodeStatus(False, ("the agent is starting",)))
         # Each on a thread of its own, so that a slow outside costs the node nothing.
         self._couriers: list[Courier] = []
         settings = service.settings
+        self._mirror: Courier | None = None
         if cluster := cluster_server(settings):
-            self._couriers.append(Courier(service, "mirror", Mirror(service.store, cluster).copy))
+            self._mirror = Courier(service, "mirror", Mirror(service.store, cluster).copy)
+            self._couriers.append(self._mirror)
+        self.usage = UsageBook(service, cluster or service.store.server)
+        self._couriers.append(Courier(service, "usage", self.usage.keep))
         if api := find_api_server(settings):
             self._couriers.append(Courier(service, "events", KubernetesEvents(service, api).send))
             self._couriers.append(Courier(service, "MIG label", MigLabel(service, api).follow))
             self._couriers.append(Courier(service, "condition", NodeCondition(service, api).follow))
+            self._couriers.append(Courier(service, "node labels", NodeLabels(service, api).follow))
             if settings.warn_scheduler:
                 self._couriers.append(Courier(service, "counts", Counts(service, api).follow))
 
     def step(self) -> None:
-        store = self._service.store
+        store, settings = self._service.store, self._service.settings
         try:
             view = store.read(*INPUT_KEYS, *METRIC_KEYS)
             status = summarise(view, time.monotonic(), VERSION)
-            store.publish(keys.STATUS.holding(status))
+            readings = view[keys.READINGS] if status.services["prober"].running else {}
+            load = {id: Load.of(found) for id, found in readings.items()}
+            glance = keys.GLANCE.holding(glance_of(status, view, load))
+            store.publish(keys.STATUS.holding(status), keys.LOAD.holding(load), glance)
             store.beat()
         except (StoreUnavailable, UserError) as error:
-            self._latest = NodeMetrics(NodeStatus(False, (str(error),)), None)
+            self._latest = NodeMetrics(settings, NodeStatus(False, (str(error),)))
             raise
-        self._latest = NodeMetrics(status, view)
+        self._latest = NodeMetrics(settings, status, view)
+        self.usage.look(status, view)
         for courier in self._couriers:
             courier.nudge()
 
@@ -82,4 +98,5 @@ class Reporter:
         return _json(status.ready, body)
 
     def metrics(self) -> Reply:
-        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(self._latest))
+        latest = replace(self._latest, mirror_lag=self._mirror.lag if self._mirror else None)
+        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, generate_latest(latest))

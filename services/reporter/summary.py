@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from common.model.advertised import Advertised
+from common.model.allocation import units_by
 from common.model.pools import Applied
 from common.model.status import NODE_SERVICES, NodeStatus, ServiceReport, ServiceState
 from common.store import keys
@@ -15,6 +16,8 @@ INPUT_KEYS = (
     keys.APPLIED,
     keys.ADVERTISED,
     keys.HOLDS,
+    keys.LEDGER,
+    keys.ALLOCATIONS,
 )
 
 
@@ -63,6 +66,10 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
         withheld=dict(sorted(withheld.items())),
         holds=holds.holds if holds else (),
         services={name: _service_state(name, reports, live) for name in services},
+        allocated=units_by("resource", view[keys.ALLOCATIONS].values())
+        if view[keys.LEDGER]
+        else None,
+        withheld_labels={id: devices[id].label for id in sorted(withheld) if id in devices},
     )
 
 

@@ -128,6 +128,23 @@ def test_the_examples_run_and_a_reader_sees_them_but_cannot_enqueue(cluster, ins
     cluster.kubectl("apply", "--dry-run=server", "-k", DEPLOY / "k8s")
 
 
+def test_the_dashboard_doctor_and_why_work_as_they_are_shipped(cluster, installed):
+    cluster.start_pod("shown")
+    installed.kubectl("rollout", "status", "deployment/microgpu-dashboard", "--timeout=60s")
+    script = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
+
+    def page(path):
+        words = ("python3", "-c", script, f"http://127.0.0.1:8090{path}")
+        return installed.kubectl("exec", "deploy/microgpu-dashboard", "--", *words)
+
+    assert "<title>microgpu" in page("/")
+    wait_for("the pod", lambda: "shown" in page("/api/v1/allocations"))
+    agent = "daemonset/microgpu-agent"
+    assert "main has GPU" in installed.microgpu("why", "shown", inside=agent)
+    findings = json.loads(installed.microgpu("doctor", "-o", "json", inside=agent))
+    assert [f["check"] for f in findings if f["state"] != "ok"] == ["isolation"]
+
+
 def test_a_drain_works_under_the_agents_own_rights(cluster, installed):
     cluster.start_pod("victim")
     ((_, _, gpu),) = wait_for("the ledger", installed.node.ledger)
@@ -232,7 +249,7 @@ def test_the_image_is_lean_and_its_health_check_works(cluster, installed):
 def test_compose_accepts_its_file_and_ports_are_on_loopback():
     command = [CACHE / "tools/bin/docker-compose", "-f", DEPLOY / "compose.yaml", "config"]
     services = json.loads(subprocess.check_output([*command, "--format", "json"]))["services"]
-    assert len(services) == 7
+    assert len(services) == 8
     assert [port["host_ip"] for s in services.values() for port in s.get("ports", ())] == [
         "127.0.0.1"
-    ]
+    ] * 2

@@ -5,7 +5,7 @@ def test_a_dead_gpus_pod_moves_and_the_gpu_is_reset_until_its_budget_is_spent(cl
     def condition():
         found = cluster.get("node", "node1")["status"]["conditions"]
         return next(
-            ((c["status"], c["message"]) for c in found if c["type"] == "GPUsHealthy"), None
+            ((c["status"], c.get("message", "")) for c in found if c["type"] == "GPUsHealthy"), None
         )
 
     agent.launch(SIMULATE="3xa100-40gb", AUTO_EVICT="on", AUTO_RESET="on", RESETS_PER_DAY=1)

@@ -84,5 +84,5 @@ def test_the_demo_passes_and_leaves_nothing(folder):
 def test_the_demo_fails_when_a_step_does(folder):
     demo = start_demo(folder)
     demo.children()[0].kill()
-    assert "the demo failed: the agent exited" in demo.stderr.read()
+    assert "the demo failed: the agent of demo exited" in demo.stderr.read()
     assert demo.wait(60) == 1

@@ -14,9 +14,10 @@ def test_its_commands_make_a_live_system_as_plain_processes(folder):
         for service in COMPOSE["services"].values():
             variables = service["environment"].items()
             node.env |= {name: value.replace("/node", str(folder)) for name, value in variables}
-            node.spawn(*service["command"])
+            node.spawn(*(word.replace("0.0.0.0", "127.0.0.1") for word in service["command"]))
         wait_for("a ready node", lambda: node.get("/ready")[0] == 200)
         wait_for("a pod to start", node.ledger)
+        wait_for("the dashboard", lambda: "compose" in node.get("/api/v1/fleet", "DASHBOARD")[1])
         wait_for("a pod to end", lambda: node.events("Released"), 60)
     finally:
         node.close()

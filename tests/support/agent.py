@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import redis
+from prometheus_client.parser import text_string_to_metric_families
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -100,6 +101,7 @@ class Agent(Keys):
             "CDI_DIR": str(folder / "cdi"),
             "HTTP_HOST": "127.0.0.1",
             "HTTP_PORT": str(free_port()),
+            "DASHBOARD_PORT": str(free_port()),
         }
         self.process = None
         self._started = []
@@ -210,16 +212,28 @@ class Agent(Keys):
     def json(self, *words):
         return json.loads(self.cli(*words, "-o", "json"))
 
-    def get(self, route):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        url = f"http://127.0.0.1:{self.env['HTTP_PORT']}{route}"
-        try:
-            with opener.open(url, timeout=10) as reply:
-                return reply.status, reply.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
-        except (urllib.error.URLError, ConnectionError) as error:
-            return None, str(error)
+    def get(self, route, server="HTTP"):
+        return fetch(f"http://127.0.0.1:{self.env[f'{server}_PORT']}{route}")
+
+    def start_dashboard(self):
+        self.spawn("dashboard")
+        wait_for("the dashboard", lambda: self.get("/health", "DASHBOARD")[0])
+        return f"http://127.0.0.1:{self.env['DASHBOARD_PORT']}"
+
+    def metrics(self, name):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def fetch(url, body=None, **headers):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(urllib.request.Request(url, body, headers), timeout=10) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except (urllib.error.URLError, ConnectionError) as error:
+        return None, str(error)
 
 
 def is_running(process):

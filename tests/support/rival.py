@@ -21,10 +21,9 @@ def main(resource, *units):
         "ListAndWatch": list_and_watch,
         "Allocate": lambda request, context: pb.AllocateResponse(container_responses=[{}]),
     }
-    server = rpc.serve(FOLDER / "nvidia-gpu.sock", rpc.DEVICE_PLUGIN, methods)
-    request = pb.RegisterRequest(
-        version=rpc.API_VERSION, endpoint="nvidia-gpu.sock", resource_name=resource
-    )
+    name = f"nvidia-{resource.partition('/')[2]}.sock"
+    server = rpc.serve(FOLDER / name, rpc.DEVICE_PLUGIN, methods)
+    request = pb.RegisterRequest(version=rpc.API_VERSION, endpoint=name, resource_name=resource)
     rpc.Client(FOLDER / rpc.KUBELET_SOCKET, rpc.REGISTRATION).call("Register", request, 10)
     sys.stdin.read()
     server.stop(None).wait(5)

@@ -7,19 +7,23 @@ import pynvml
 from msgspec.structs import replace
 
 from common.hardware.backend import Card
+from common.hardware.nvidia.activity import Activity, Part
 from common.hardware.nvidia.calls import optional
 from common.hardware.nvidia.files import DriverTree
 from common.hardware.nvidia.holders import find_holders
 from common.hardware.nvidia.instances import LiveCompute, LiveInstance, live_instances
 from common.hardware.nvidia.profiles import read_profiles
 from common.hardware.nvidia.readings import MIB, memory_of, read_gpu, read_instance
+from common.hardware.nvidia.sensors import SlowSensors
 from common.hardware.nvidia.signs import SignReader
-from common.model.device import Device, DeviceNode
+from common.hardware.nvidia.traits import gpu_traits, instance_traits
+from common.model.device import Device, DeviceNode, Traits
 from common.model.partition import Compute, Instance, Partitioning, Profile
 from common.model.readings import Readings
 
 VENDOR = "nvidia"
 HOLDERS_SECONDS = 30.0  # finding them reads all of /proc
+TRAITS_SECONDS = 60.0
 _NO_INSTANCE = 0xFFFFFFFF
 _VOLTA = 7
 _AMPERE = 8  # the one generation whose change of mode needs a reset
@@ -35,6 +39,10 @@ class Discovery:
     def __init__(self, tree: DriverTree) -> None:
         self._tree = tree
         self._signs = SignReader()
+        self._slow = SlowSensors()
+        self._activity: dict[str, Activity] = {}
+        self._traits: dict[str, tuple[float, Traits]] = {}
+        self.last_xid: dict[str, int] = {}
         self._slices: dict[str, list[tuple[int, int, str]]] = {}  # by GPU: its instances' IDs
         self._profiles: dict[tuple[str, bool], dict[int, Profile]] = {}  # slow to read
         self._holders: tuple[float, tuple[str, ...]] | None = None
@@ -43,15 +51,44 @@ class Discovery:
         gpu, instances, readings, partitioning = self.look(handle, index)
         devices, own_node = [gpu], self._tree.node(f"nvidia{gpu.minor}")
         nodes: dict[str, tuple[DeviceNode, ...]] = {gpu.id: (own_node,)}
+        traits = {gpu.id: self._traits_of(handle, gpu, partitioning.capable)}
+        whole = max((profile.slices for profile in partitioning.profiles), default=1)
         for instance in instances:
             for compute in instance.computes:
-                devices.append(_child(gpu, instance, compute))
+                devices.append(_child(gpu, instance, compute, whole))
+                traits[compute.uuid] = instance_traits(instance, compute)
                 capabilities = self._tree.capability_nodes(gpu.minor or 0, compute.gi, compute.ci)
                 nodes[compute.uuid] = (own_node, *capabilities)
         devices.sort(key=lambda device: device.position)
         self._slices[gpu.id] = [(c.gi, c.ci, c.uuid) for i in instances for c in i.computes]
         signs = self._signs.read(handle, gpu.id, gpu.partitioned, bool(readings[gpu.id].processes))
-        return Card(tuple(devices), nodes, readings, signs, partitioning)
+        readings = self._with_sensors(handle, gpu, instances, readings)
+        return Card(tuple(devices), nodes, readings, signs, partitioning, traits=traits)
+
+    def _traits_of(self, handle: Any, gpu: Device, has_mig: bool) -> Traits:
+        known = self._traits.get(gpu.id)
+        if known is None or time.monotonic() - known[0] > TRAITS_SECONDS:
+            known = time.monotonic(), gpu_traits(handle, gpu, self._tree.host, has_mig)
+            self._traits[gpu.id] = known
+        return known[1]
+
+    def _with_sensors(
+        self, handle: Any, gpu: Device, instances: list[LiveInstance], readings: dict[str, Readings]
+    ) -> dict[str, Readings]:
+        if gpu.id not in self._activity:
+            self._activity[gpu.id] = Activity(handle)
+        parts: dict[str, Part] = {} if gpu.partitioned else {gpu.id: None}
+        parts |= {c.uuid: (i.gi, i.computes[0].uuid) for i in instances for c in i.computes}
+        rates = self._activity[gpu.id].read(handle, list(dict.fromkeys(parts.values())))
+        sensors = {id: rates.get(part, {}) for id, part in parts.items()}
+        own = self._slow.of(handle, gpu.id) | {"last_xid": self.last_xid.get(gpu.id, 0)}
+        sensors[gpu.id] = sensors.get(gpu.id, {}) | own
+        readings = {id: replace(r, sensors=r.sensors | sensors[id]) for id, r in readings.items()}
+        # GPM sees a GPU instance whole, so it cannot tell split compute instances apart.
+        for id in (i.computes[0].uuid for i in instances if len(i.computes) == 1):
+            if (active := sensors[id].get("engine_active")) is not None:
+                readings[id] = replace(readings[id], utilization_percent=round(100 * active))
+        return readings
 
     def reached_by(self, gpu: str, gi: int, ci: int) -> list[str]:
         """The devices that an event names; the whole GPU if it names none that we know."""
@@ -116,7 +153,7 @@ class Discovery:
         )
 
 
-def _child(gpu: Device, instance: LiveInstance, compute: LiveCompute) -> Device:
+def _child(gpu: Device, instance: LiveInstance, compute: LiveCompute, whole: int) -> Device:
     return replace(
         gpu,
         id=compute.uuid,
@@ -127,6 +164,7 @@ def _child(gpu: Device, instance: LiveInstance, compute: LiveCompute) -> Device:
         profile=instance.profile.device_name(compute.slices),
         instance_index=compute.position,
         placement=(instance.start, instance.profile.size),
+        fraction=compute.slices / whole,
     )
 
 

@@ -19,6 +19,7 @@ class LiveCompute(NamedTuple):
     ci: int
     slices: int
     memory_mib: int
+    attributes: Any
 
 
 class LiveInstance(NamedTuple):
@@ -58,6 +59,7 @@ def _computes(gpu: Any) -> Iterator[LiveCompute]:
                 pynvml.nvmlDeviceGetComputeInstanceId(handle),
                 size.computeInstanceSliceCount,
                 size.memorySizeMB,
+                size,
             )
         except pynvml.NVMLError_NotFound:
             continue  # a gap in the list, and not its end

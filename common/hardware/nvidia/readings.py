@@ -30,6 +30,7 @@ def read_gpu(handle: Any, host: Host) -> Readings:
         ),
         power_watts=None if milliwatts is None else milliwatts / 1000,
         processes=_processes(handle, host),
+        sensors={"memory_load": load.memory} if load else {},
     )
 
 

@@ -79,7 +79,12 @@ def reset(state: State, index: int) -> None:
 
 
 def run_process(
-    state: State, device: str, pid: int | None, memory_mib: int = 1024, pod_uid: str | None = None
+    state: State,
+    device: str,
+    pid: int | None,
+    memory_mib: int = 1024,
+    pod_uid: str | None = None,
+    load: int = 90,
 ) -> None:
     """Start a process on a GPU (`0`) or an instance (`0:1`); with no pid, end those there."""
     index, instance = device_at(state, device)
@@ -89,7 +94,7 @@ def run_process(
     others = [process for process in gpu.processes if process.instance != uuid]
     if pid:
         others = [process for process in gpu.processes if process.pid != pid]
-        others.append(Process(pid, memory_mib, uuid, pod_uid))
+        others.append(Process(pid, memory_mib, uuid, pod_uid, load=load))
     gpu.processes = others
 
 
@@ -98,7 +103,7 @@ def run_mps_server(state: State, device: str, pid: int | None) -> None:
     for gpu in state.gpus:
         instance = None if device == gpu.uuid else device
         if instance is None or any(compute.uuid == device for _, compute in gpu.mig_devices()):
-            server = Process(pid or 0, 66, instance, program=_MPS_SERVER)
+            server = Process(pid or 0, 66, instance, program=_MPS_SERVER, load=0)
             others = [
                 p for p in gpu.processes if (p.instance, p.program) != (instance, _MPS_SERVER)
             ]

@@ -1,6 +1,7 @@
 """The object that pynvml gets in place of libnvidia-ml."""
 
 import fcntl
+import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ import pynvml
 from common.hardware.simulator import (
     nvml_device,
     nvml_events,
+    nvml_gpm,
     nvml_mig,
     nvml_mig_changes,
     nvml_sensors,
@@ -28,13 +30,17 @@ from common.hardware.simulator.machine import Machine
 from common.hardware.simulator.state import State
 
 # Importing these modules is what exports their functions.
-MODULES = (nvml_device, nvml_events, nvml_mig, nvml_mig_changes, nvml_sensors)
+MODULES = (nvml_device, nvml_events, nvml_gpm, nvml_mig, nvml_mig_changes, nvml_sensors)
 
 
 class SimulatedLibrary:
     def __init__(self, machine: Machine, path: str) -> None:
         self.machine = machine
         self.event_set = nvml_events.EventSet(machine)
+        self.samples: dict[
+            int, tuple[int, bool]
+        ] = {}  # GPM's: the load, and whether of a whole GPU
+        self.serials = itertools.count(1)
         self._version = Path(path).name.partition(".so.")[2]
         self._driver_load: tuple[int, int] | None = None
         self._attachment: BinaryIO | None = None

@@ -40,6 +40,8 @@ def _attributes(call: Call) -> dict[str, int]:
         "multiprocessorCount": multiprocessors(call.gpu.model, profile) * slices // profile.slices,
         "gpuInstanceSliceCount": profile.slices,
         "computeInstanceSliceCount": slices,
+        "sharedCopyEngineCount": profile.slices,
+        "sharedDecoderCount": profile.slices,
         "memorySizeMB": profile.memory_mib,
     }
 

@@ -15,6 +15,9 @@ _H200_RESERVED_BYTES = 644939776
 _RESERVED_BYTES = 258 * MIB
 
 nvml("DeviceGetTemperature")(lambda call, sensor: 40 + _load(call) // 3)
+nvml("DeviceGetClockInfo")(
+    lambda call, kind: 1593 if kind == pynvml.NVML_CLOCK_MEM else 345 + 12 * _load(call)
+)
 nvml("DeviceGetEnforcedPowerLimit")(lambda call: call.gpu.model.watts * 1000)
 nvml("DeviceGetPowerUsage")(lambda call: call.gpu.model.watts * (18469 + 800 * _load(call)) // 100)
 nvml("DeviceGetTotalEnergyConsumption")(lambda call: 2006360)
@@ -32,7 +35,7 @@ def _processes(call: Call) -> list[Process]:
 
 
 def _load(call: Call) -> int:
-    return 90 if call.gpu.processes else 0
+    return min(100, sum(process.load for process in call.gpu.processes))
 
 
 @nvml("DeviceGetMemoryInfo_v2")

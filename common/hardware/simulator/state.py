@@ -32,6 +32,7 @@ class Process(msgspec.Struct):
     instance: str | None = None  # a compute instance's UUID
     pod_uid: str | None = None
     program: str = "python"
+    load: int = 90  # in percent of its device
 
 
 class Gpu(msgspec.Struct):

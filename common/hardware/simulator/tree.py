@@ -15,6 +15,13 @@ _LIBRARIES = {
     "libnvidia-ptxjitcompiler": ("libnvidia-ptxjitcompiler.so.1",),
 }
 _SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+_CONTAINERD = "etc/containerd/config.toml"
+_CONTAINERD_CONFIG = """version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+enable_cdi = true
+containerd.default_runtime_name = "nvidia"
+containerd.runtimes.nvidia.options.BinaryName = "/usr/bin/nvidia-container-runtime"
+"""
 _PLACEHOLDER = "#!/bin/sh\necho 'This file stands in for part of a simulated driver.'\n"
 
 
@@ -31,6 +38,11 @@ class Tree:
         self._write("proc/sys/kernel/random/boot_id", stable_uuid(state.host_boot, state.boots))
         for gpu in state.gpus:
             self._write(f"sys/bus/pci/devices/{gpu.pci_address}/numa_node", str(gpu.numa_node))
+            kind = "0x030000" if gpu.model.consumer else "0x030200"
+            self._write(f"sys/bus/pci/devices/{gpu.pci_address}/class", kind)
+        self._write("sys/class/dmi/id/product_name", "Simulated Server")
+        if not (self.root / _CONTAINERD).exists():  # someone may edit it, to try `doctor`
+            self._write(_CONTAINERD, _CONTAINERD_CONFIG)
         self._render_libraries(state.library_version)
         self._render_nodes(state)
         self._render_module(state)

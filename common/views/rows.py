@@ -6,8 +6,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from common.model.allocation import Allocation
+from common.model.allocation import Allocation, units_by
 from common.model.event import Event
+from common.model.readings import Load
 from common.model.status import NodeStatus
 from common.store import keys
 from common.store.fleet import Presence
@@ -28,23 +29,23 @@ class Filters:
         return all(value in (None, getattr(record, name)) for name, value in wanted.items())
 
 
-def _status_of(view: View) -> NodeStatus:
+def status_of(view: View) -> NodeStatus:
     return view[keys.STATUS] or NodeStatus(False, ("the node has published no status",))
 
 
 def status_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
-    status, devices = _status_of(view), view[keys.DEVICES]
-    allocations = view[keys.ALLOCATIONS].values()
+    status = status_of(view)
+    allocated, labels = status.allocated, status.withheld_labels
+    if allocated is None:
+        allocated = units_by("resource", view[keys.ALLOCATIONS].values())
+        labels = {id: device.label for id, device in view[keys.DEVICES].items()}
     resources = {
-        name: {
-            **asdict(count),
-            "allocated": len({u for a in allocations if a.resource == name for u in a.units}),
-        }
+        name: {**asdict(count), "allocated": allocated.get(name, 0)}
         for name, count in status.resources.items()
         if filters.resource in (None, name)
     }
     withheld = [
-        {"device": id, "label": devices[id].label if id in devices else id, "reason": reason}
+        {"device": id, "label": labels.get(id, id), "reason": reason}
         for id, reason in status.withheld.items()
     ]
     if resources or not filters.resource:
@@ -60,7 +61,7 @@ def status_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Ro
 
 
 def device_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
-    status, health = _status_of(view), view[keys.HEALTH]
+    status, health = status_of(view), view[keys.HEALTH]
     allocations = view[keys.ALLOCATIONS].values()
     for device in sorted(view[keys.DEVICES].values(), key=lambda device: device.position):
         users = [a for a in allocations if a.device == device.id]
@@ -85,7 +86,7 @@ def device_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Ro
 
 
 def health_rows(presence: Presence, view: View, filters: Filters) -> Iterator[Row]:
-    status, devices = _status_of(view), view[keys.DEVICES]
+    status, devices = status_of(view), view[keys.DEVICES]
     health = view[keys.HEALTH]
     order = [device.id for device in sorted(devices.values(), key=lambda device: device.position)]
     for id in dict.fromkeys(id for id in (*order, *sorted(health)) if id in health):
@@ -111,3 +112,28 @@ def allocation_rows(presence: Presence, view: View, filters: Filters) -> Iterato
                 "label": device.label if device else None,
                 **asdict(allocation),
             }
+
+
+LIVE_KEYS = (keys.STATUS, keys.DEVICES, keys.HEALTH, keys.ALLOCATIONS, keys.LOAD)
+
+
+def live_rows(presence: Presence, view: View) -> Iterator[Row]:
+    """Devices, with their load and what each pod has of them."""
+    loads = {} if presence.stale else view[keys.LOAD]
+    for row in device_rows(presence, view, Filters()):
+        load, pods = loads.get(row["id"], Load()), dict[tuple[str, str], list[Allocation]]()
+        for _, entry in sorted(view[keys.ALLOCATIONS].items()):
+            if entry.device == row["id"]:
+                pods.setdefault((entry.namespace, entry.pod), []).append(entry)
+        holders = [
+            {
+                "namespace": namespace,
+                "pod": pod,
+                "state": own[0].state,
+                "units": len({unit for entry in own for unit in entry.units}),
+                "memory_used_mib": load.pod_memory_mib.get(own[0].pod_uid or ""),
+            }
+            for (namespace, pod), own in pods.items()
+        ]
+        figures = {name: n for name, n in asdict(load).items() if name != "pod_memory_mib"}
+        yield row | figures | {"holders": holders}

@@ -1,3 +1,5 @@
+"""Fixtures: agents beside stand-in kubelets, and a cluster Redis."""
+
 import shutil
 import tempfile
 from pathlib import Path

@@ -1,0 +1,29 @@
+"""What a vendor's own labels and metrics are made from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from common.config.settings import Settings
+from common.model.allocation import Allocation
+from common.model.device import Device, Traits
+from common.model.pools import Applied
+from common.model.readings import Readings
+
+
+@dataclass(frozen=True)
+class NodeFacts:
+    settings: Settings
+    devices: Sequence[Device]
+    traits: Mapping[str, Traits]
+    applied: Applied
+    readings: Mapping[str, Readings]
+    allocations: Sequence[Allocation]
+
+
+class Sample(NamedTuple):
+    name: str
+    help: str
+    is_counter: bool
+    labels: dict[str, str]
+    value: float

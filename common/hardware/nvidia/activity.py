@@ -1,0 +1,91 @@
+"""How busy the engines of a GPU or a GPU instance are, by NVML's GPM calls (Hopper and later)."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pynvml
+
+from common.hardware.nvidia.calls import sensor
+
+SHORTEST_SECONDS = 1.0  # two samples that are closer tell little
+_PERCENT, _MIB = 0.01, 1024 * 1024
+_METRICS = {
+    "engine_active": (pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL, _PERCENT),
+    "sm_active": (pynvml.NVML_GPM_METRIC_SM_UTIL, _PERCENT),
+    "sm_occupancy": (pynvml.NVML_GPM_METRIC_SM_OCCUPANCY, _PERCENT),
+    "tensor_active": (pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, _PERCENT),
+    "dram_active": (pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL, _PERCENT),
+    "fp64_active": (pynvml.NVML_GPM_METRIC_FP64_UTIL, _PERCENT),
+    "fp32_active": (pynvml.NVML_GPM_METRIC_FP32_UTIL, _PERCENT),
+    "fp16_active": (pynvml.NVML_GPM_METRIC_FP16_UTIL, _PERCENT),
+    "pcie_sent": (pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC, _MIB),
+    "pcie_received": (pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, _MIB),
+    "nvlink_sent": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC, _MIB),
+    "nvlink_received": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC, _MIB),
+}
+
+Part = tuple[int, str] | None  # a GPU instance's ID, which recurs, and a UUID in it; None: the GPU
+
+
+@dataclass
+class _Sample:
+    handle: Any
+    taken: float
+    rates: dict[str, float] = field(default_factory=dict)  # since the sample before
+
+
+class Activity:
+    """For one GPU."""
+
+    def __init__(self, handle: Any) -> None:
+        support = sensor(pynvml.nvmlGpmQueryDeviceSupport, handle)
+        self._is_supported = bool(support and support.isSupportedDevice)
+        self._samples: dict[Part, _Sample] = {}
+
+    def read(self, handle: Any, parts: Sequence[Part]) -> dict[Part, dict[str, float]]:
+        """The rates since the last call; none at the first."""
+        for gone in self._samples.keys() - set(parts):
+            _free(self._samples.pop(gone).handle)
+        for part in parts if self._is_supported else ():
+            old = self._samples.get(part)
+            if old is None or time.monotonic() - old.taken >= SHORTEST_SECONDS:
+                self._samples.pop(part, None)
+                if new := _take(handle, part):
+                    rates = _between(old.handle, new) if old else {}
+                    self._samples[part] = _Sample(new, time.monotonic(), rates)
+                if old:
+                    _free(old.handle)
+        return {part: sample.rates for part, sample in self._samples.items()}
+
+
+def _take(handle: Any, part: Part) -> Any:
+    if (sample := sensor(pynvml.nvmlGpmSampleAlloc)) is None:
+        return None
+    if part is None:
+        filled = sensor(pynvml.nvmlGpmSampleGet, handle, sample)
+    else:
+        filled = sensor(pynvml.nvmlGpmMigSampleGet, handle, part[0], sample)
+    if filled is None:
+        _free(sample)
+    return filled
+
+
+def _free(sample: Any) -> None:
+    sensor(pynvml.nvmlGpmSampleFree, sample)
+
+
+def _between(earlier: Any, later: Any) -> dict[str, float]:
+    query = pynvml.c_nvmlGpmMetricsGet_t(
+        pynvml.NVML_GPM_METRICS_GET_VERSION, len(_METRICS), earlier, later
+    )
+    for metric, (id, _) in zip(query.metrics, _METRICS.values(), strict=False):
+        metric.metricId = id
+    if sensor(pynvml.nvmlGpmMetricsGet, query) is None:
+        return {}
+    return {
+        name: round(metric.value * scale, 4)
+        for metric, (name, (_, scale)) in zip(query.metrics, _METRICS.items(), strict=False)
+        if metric.nvmlReturn == pynvml.NVML_SUCCESS and metric.value >= 0  # and so not NaN
+    }

@@ -1,0 +1,94 @@
+"""Readings under dcgm-exporter's names, units and labels. Pure."""
+
+from collections.abc import Iterator, Sequence
+
+from common.hardware.facts import NodeFacts, Sample
+from common.model.device import Device
+from common.model.readings import Readings
+
+GAUGES = {
+    "DEV_SM_CLOCK": ("sm_clock", "SM clock in MHz."),
+    "DEV_MEM_CLOCK": ("memory_clock", "Memory clock in MHz."),
+    "DEV_GPU_TEMP": ("temperature", "Core temperature in C."),
+    "DEV_MEMORY_TEMP": ("memory_temperature", "Memory temperature in C."),
+    "DEV_POWER_USAGE": ("power", "Power drawn in W."),
+    "DEV_GPU_UTIL": ("load", "Percent of time in which a kernel ran."),
+    "DEV_MEM_COPY_UTIL": ("memory_load", "Percent of time in which memory was read or written."),
+    "DEV_ENC_UTIL": ("encoder", "Encoder load in percent."),
+    "DEV_DEC_UTIL": ("decoder", "Decoder load in percent."),
+    "DEV_FB_USED": ("used", "Memory in use in MiB."),
+    "DEV_FB_FREE": ("free", "Free memory in MiB."),
+    "DEV_FB_RESERVED": ("reserved", "The driver's memory in MiB."),
+    "DEV_FB_TOTAL": ("total", "All memory in MiB."),
+    "DEV_XID_ERRORS": ("last_xid", "The last XID since the prober started, or 0."),
+    "DEV_ROW_REMAP_FAILURE": ("remap_failed", "1 if remapping a row has failed."),
+    "PROF_GR_ENGINE_ACTIVE": ("engine_active", "Share of time in which the engine worked."),
+    "PROF_SM_ACTIVE": ("sm_active", "Share of SMs that had a warp."),
+    "PROF_SM_OCCUPANCY": ("sm_occupancy", "Share of the possible warps that were resident."),
+    "PROF_PIPE_TENSOR_ACTIVE": ("tensor_active", "Share of time in which tensor cores worked."),
+    "PROF_PIPE_FP64_ACTIVE": ("fp64_active", "Share of time in which the FP64 pipe worked."),
+    "PROF_PIPE_FP32_ACTIVE": ("fp32_active", "Share of time in which the FP32 pipe worked."),
+    "PROF_PIPE_FP16_ACTIVE": ("fp16_active", "Share of time in which the FP16 pipe worked."),
+    "PROF_DRAM_ACTIVE": ("dram_active", "Share of the memory's bandwidth in use."),
+    "PROF_PCIE_TX_BYTES": ("pcie_sent", "Bytes a second sent over PCIe."),
+    "PROF_PCIE_RX_BYTES": ("pcie_received", "Bytes a second received over PCIe."),
+    "PROF_NVLINK_TX_BYTES": ("nvlink_sent", "Bytes a second sent over NVLink."),
+    "PROF_NVLINK_RX_BYTES": ("nvlink_received", "Bytes a second received over NVLink."),
+}
+COUNTERS = {
+    "DEV_TOTAL_ENERGY_CONSUMPTION": ("energy", "Energy since the driver was loaded in mJ."),
+    "DEV_PCIE_REPLAY_COUNTER": ("pcie_replays", "PCIe retries."),
+    "DEV_CORRECTABLE_REMAPPED_ROWS": ("rows_corrected", "Rows remapped for correctable errors."),
+    "DEV_UNCORRECTABLE_REMAPPED_ROWS": ("rows_uncorrected", "Rows remapped for other errors."),
+}
+
+
+def samples(facts: NodeFacts) -> Iterator[Sample]:
+    """A row for each GPU; in MIG mode for each GPU instance, with its GPU's own sensors."""
+    for gpu in (d for d in facts.devices if not d.parent and d.id in facts.readings):
+        instances: dict[str, list[Device]] = {}
+        for device in facts.devices:
+            if device.parent == gpu.id and (gi := facts.traits.get(device.id, {}).get("gi")):
+                instances.setdefault(gi, []).append(device)
+        for members in instances.values() or [[gpu]]:
+            labels, figures = _labels(facts, gpu, members), _figures(facts, gpu, members[0])
+            for name, (source, help) in (GAUGES | COUNTERS).items():
+                if (value := figures.get(source)) is not None:
+                    yield Sample(f"DCGM_FI_{name}", help, name in COUNTERS, labels, value)
+
+
+def _figures(facts: NodeFacts, gpu: Device, device: Device) -> dict[str, float | None]:
+    card, own = facts.readings[gpu.id], facts.readings.get(device.id, Readings())
+    used, usable = own.memory_used_mib, device.memory_mib - device.reserved_mib
+    memory = {"total": device.memory_mib, "reserved": device.reserved_mib, "used": used}
+    return {
+        **card.sensors,
+        **own.sensors,
+        **(memory if device.memory_mib else {}),
+        "free": None if used is None else max(0, usable - used),
+        "temperature": card.temperature_celsius,
+        "power": card.power_watts,
+        "load": card.utilization_percent,
+    }
+
+
+def _labels(facts: NodeFacts, gpu: Device, members: Sequence[Device]) -> dict[str, str]:
+    labels = {
+        "gpu": str(gpu.index),
+        "UUID": gpu.id,
+        "pci_bus_id": f"0000{gpu.pci_address}".upper(),
+        "device": f"nvidia{gpu.minor}",
+        "modelName": gpu.model,
+        "Hostname": facts.settings.node_name,  # dashboards know one spelling or the other
+        "hostname": facts.settings.node_name,
+        "DCGM_FI_DRIVER_VERSION": facts.traits.get(gpu.id, {}).get("driver", ""),
+    }
+    if members[0].parent:
+        traits = facts.traits[members[0].id]
+        labels |= {"GPU_I_PROFILE": traits["gi-profile"], "GPU_I_ID": traits["gi"]}
+    ids = {member.id for member in members}
+    holders = sorted((a for a in facts.allocations if a.device in ids), key=lambda a: a.init)
+    # A row for each of several pods would have dashboards count the device several times.
+    if len({(holder.namespace, holder.pod) for holder in holders}) == 1:
+        labels |= {name: getattr(holders[0], name) for name in ("namespace", "pod", "container")}
+    return labels

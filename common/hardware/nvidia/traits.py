@@ -1,0 +1,53 @@
+"""The lasting facts that GPU feature discovery puts in labels."""
+
+import ctypes
+import uuid
+from typing import Any
+
+import pynvml
+
+from common.hardware.host import Host
+from common.hardware.nvidia.calls import sensor
+from common.hardware.nvidia.instances import LiveCompute, LiveInstance
+from common.model.device import Device, Traits
+
+_PCI_CLASSES = {"0x030000": "graphics", "0x030200": "compute"}
+
+
+def gpu_traits(handle: Any, gpu: Device, host: Host, has_mig: bool) -> Traits:
+    traits = {
+        "machine": host.read("sys/class/dmi/id/product_name") or "unknown",
+        "mode": _PCI_CLASSES.get(
+            host.read(f"sys/bus/pci/devices/{gpu.pci_address}/class") or "", "unknown"
+        ),
+        "driver": sensor(pynvml.nvmlSystemGetDriverVersion) or "",
+        "mig": str(has_mig).lower(),
+    }
+    if capability := sensor(pynvml.nvmlDeviceGetCudaComputeCapability, handle):
+        traits["capability"] = "{}.{}".format(*capability)
+    if cuda := sensor(pynvml.nvmlSystemGetCudaDriverVersion):
+        traits["cuda"] = f"{cuda // 1000}.{cuda % 1000 // 10}"
+    fabric = pynvml.c_nvmlGpuFabricInfo_t()
+    sensor(pynvml.nvmlDeviceGetGpuFabricInfo, handle, ctypes.byref(fabric))
+    # As bytes, since the field itself would end at the first zero.
+    cluster = bytes(fabric)[type(fabric).clusterUuid.offset :][:16]
+    if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
+        traits["clique"] = f"{uuid.UUID(bytes=cluster)}.{fabric.cliqueId}"
+    return traits
+
+
+def instance_traits(instance: LiveInstance, compute: LiveCompute) -> Traits:
+    size = compute.attributes
+    figures = {
+        "multiprocessors": size.multiprocessorCount,
+        "slices.gi": instance.profile.slices,
+        "slices.ci": compute.slices,
+        "engines.copy": size.sharedCopyEngineCount,
+        "engines.decoder": size.sharedDecoderCount,
+        "engines.encoder": size.sharedEncoderCount,
+        "engines.jpeg": size.sharedJpegCount,
+        "engines.ofa": size.sharedOfaCount,
+        "gi": compute.gi,
+        "gi-profile": instance.profile.name,
+    }
+    return {name: str(figure) for name, figure in figures.items()}

@@ -1,0 +1,24 @@
+"""The rights that the agent uses, and whether it has them."""
+
+from collections.abc import Iterator
+
+from common.kube.api import ApiServer
+
+RIGHTS = {
+    "pods": ("list", "watch"),
+    "pods/eviction": ("create",),
+    "nodes": ("get", "list", "watch", "patch"),
+    "nodes/status": ("patch",),
+    "events": ("create", "patch"),
+}
+
+
+def lacking_rights(api: ApiServer) -> Iterator[str]:
+    path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+    for name, verbs in RIGHTS.items():
+        resource, _, subresource = name.partition("/")
+        for verb in verbs:
+            about = {"resource": resource, "subresource": subresource, "verb": verb}
+            review = api.request("POST", path, {"spec": {"resourceAttributes": about}})
+            if not review["status"]["allowed"]:
+                yield f"{verb} {name}"

@@ -1,0 +1,131 @@
+"""The dashboard over a few simulated nodes, on which made-up pods come and go."""
+
+import itertools
+import json
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from common.config.settings import Settings
+from common.hardware.simulator import actions
+from common.hardware.simulator.machine import Machine
+from common.kube.standin import AdmissionError, Pod, StandInKubelet
+from common.model.units import UnitOwners
+from common.store import job_sender, keys
+from common.store.connection import Server
+from common.store.fleet import Fleet
+from services.cli.demos.history import write_history
+from services.cli.demos.stage import Stage, open_stage
+
+TURN_SECONDS = 3.0
+NAMESPACES = ("training", "inference", "research")
+
+
+class Role(NamedTuple):
+    simulate: str
+    sizes: tuple[int, ...]  # what its pods ask for
+    pods: int
+    pool: dict[str, Any] = {}
+
+
+ROLES = {
+    "train-1": Role("8xh100-80gb", (1, 2, 2), 4),
+    "train-2": Role("8xa100-80gb", (1, 2), 3),
+    "mig-1": Role("4xh100-80gb", (1,), 7),
+    "serve-1": Role("4xt4", (1,), 9, {"replicas": 4}),
+    "notebooks-1": Role("4xv100-32gb", (4, 8, 12), 7, {"memoryUnit": "1GiB"}),
+    "dev-1": Role("2xrtx3090,2xa30", (1,), 1),
+}
+RESOURCE = "nvidia.com/gpu"
+
+
+def run_fleet(port: int, say: Callable[[str], None]) -> None:
+    with open_stage() as stage:
+        say(f"Starting {len(ROLES)} agents on simulated GPUs. Their pods and history are made up.")
+        url = f"unix://{stage.folder}/cluster/redis.sock"
+        stage.start("the cluster Redis", ["redis", "serve"], STATE_DIR=stage.folder / "cluster")
+        stage.start("the dashboard", ["dashboard"], CLUSTER_REDIS_URL=url, DASHBOARD_PORT=port)
+        fleet, dice = Fleet(Server(url, "the demo's Redis")), random.Random(0)
+        nodes = {name: Node(stage, name, url, dice) for name in ROLES}
+        for node in nodes.values():
+            node.start_kubelet()
+        for node in nodes.values():
+            node.wait_until_offered(fleet)
+        _set_the_scene(stage, fleet, nodes)
+        say(f"The dashboard is at http://127.0.0.1:{port}/ until you press Ctrl-C.")
+        say(f"For the commands: export CLUSTER_REDIS_URL={url}")
+        while True:
+            time.sleep(TURN_SECONDS)
+            stage.check()
+            dice.choice(list(nodes.values())).turn(fleet)
+
+
+def _set_the_scene(stage: Stage, fleet: Fleet, nodes: dict[str, "Node"]) -> None:
+    layout = {"profiles": {"3g.40gb": 1, "2g.20gb": 1, "1g.10gb": 2}, "gpus": [0, 1, 2]}
+    job_sender.send(fleet.server, "mig-1", "recut", "mig_apply", layout | {"author": "demo"})
+    cordon = {"gpu": 3, "reason": "the fan is to be replaced", "author": "demo"}
+    job_sender.send(fleet.server, "dev-1", "fan", "cordon", cordon)
+    with nodes["train-2"].machine.change() as state:
+        actions.raise_xid(state, 7, 48)
+        actions.show_sign(state, 6, "remap-pending")
+    offered = {"mig-1": 13, "dev-1": 3, "train-2": 7}
+    stage.wait(
+        "the new layout, the cordon and the fault",
+        lambda: all(len(nodes[n].kubelet.healthy(RESOURCE)) == c for n, c in offered.items()),
+    )
+    for node in nodes.values():
+        for _ in range(node.role.pods):
+            node.turn(fleet)
+
+
+class Node:
+    def __init__(self, stage: Stage, name: str, url: str, dice: random.Random) -> None:
+        self.role = ROLES[name]
+        self._settings: Settings = stage.settings_of(name)
+        self.machine = Machine(self._settings.state_dir)
+        self.kubelet = StandInKubelet(self._settings.kubelet_dir, self._settings.pod_logs_dir)
+        self._stage = stage
+        self._dice = dice
+        self._numbers: Iterator[int] = itertools.count(1000)
+        config = stage.folder / name / "config.json"
+        config.write_text(
+            json.dumps({"version": 1, "pools": [{"resource": RESOURCE} | self.role.pool]})
+        )
+        write_history(self._settings.state_dir, self.role.simulate, NAMESPACES, dice)
+        stage.start_agent(
+            self._settings, SIMULATE=self.role.simulate, CLUSTER_REDIS_URL=url, CONFIG_FILE=config
+        )
+
+    def start_kubelet(self) -> None:
+        self.kubelet.start()
+        self._stage.cleanup.callback(self.kubelet.stop)
+
+    def wait_until_offered(self, fleet: Fleet) -> None:
+        name = self._settings.node_name
+        self._stage.wait(f"{name} to offer its GPUs", lambda: self.kubelet.healthy(RESOURCE))
+        self._stage.wait(f"the mirror of {name}", lambda: fleet.presence(name))
+
+    def turn(self, fleet: Fleet) -> None:
+        if len(self.kubelet.pods) >= self.role.pods:
+            self._end(self._dice.choice(list(self.kubelet.pods.values())))
+        namespace, number = self._dice.choice(NAMESPACES), next(self._numbers)
+        name = f"{namespace}/{self._settings.node_name.partition('-')[0]}-{number}"
+        try:
+            pod = self.kubelet.admit(name, RESOURCE, self._dice.choice(self.role.sizes))
+        except AdmissionError:  # the node is full, until a later turn
+            return
+        node = self._settings.node_name
+        devices = fleet.read([node], keys.DEVICES)[node][keys.DEVICES]
+        load = self._dice.choice((0, 15, 40, 70, 95))
+        with self.machine.change() as state:
+            for position, id in enumerate(UnitOwners(devices).group(pod.units)):
+                if id in devices:
+                    pid = 10 * number + position
+                    actions.run_process(state, devices[id].label, pid, 3000, pod.uid, load)
+
+    def _end(self, pod: Pod) -> None:
+        with self.machine.change() as state:
+            for gpu in state.gpus:
+                gpu.processes = [p for p in gpu.processes if p.pod_uid != pod.uid]
+        self.kubelet.delete(pod)

@@ -1,0 +1,1 @@
+"""`microgpu doctor`: checks that only read, and a support archive."""

@@ -1,0 +1,79 @@
+"""The agent's own services, its Redis servers and its config."""
+
+import time
+from collections.abc import Iterator
+
+from common.config.shelf import CONFIG_LABEL
+from common.config.sources import Reader
+from common.errors import UserError
+from common.model.finding import Finding
+from common.model.status import NODE_SERVICES
+from common.placement.cuts import require_fit
+from common.store import keys
+from common.store.connection import StoreUnavailable, cluster_server
+from common.store.fleet import Fleet
+from services.cli.doctor.patient import Patient
+
+
+def redis(patient: Patient) -> Iterator[Finding]:
+    if patient.redis_trouble:
+        fix = f"see the sidecar's log, and check {patient.store.server.flag}"
+        yield Finding("node-redis", "problem", patient.redis_trouble, fix)
+    else:
+        yield Finding("node-redis", "ok", f"{patient.store.server.address} answers")
+    if (server := cluster_server(patient.settings)) is None:
+        yield Finding("cluster-redis", "skipped", "none is set, so the node's plays that part")
+        return
+    try:
+        live = {presence.node for presence in Fleet(server).nodes() if not presence.stale}
+    except StoreUnavailable as error:
+        fix = f"check that it runs, {server.flag}, its password and the NetworkPolicy"
+        yield Finding("cluster-redis", "problem", str(error), fix)
+        return
+    if patient.settings.node_name in live:
+        yield Finding("cluster-redis", "ok", f"{server.address} has this node's mirror")
+    else:
+        message = f"{server.address} answers, but has no fresh mirror of this node"
+        yield Finding("cluster-redis", "problem", message, "look for `mirror` in the agent's log")
+
+
+def services(patient: Patient) -> Iterator[Finding]:
+    if patient.redis_trouble:
+        yield Finding("agent", "skipped", "its Redis is away")
+        return
+    reports, now = patient.view[keys.SERVICES], time.monotonic()
+    live = {name: report for name, report in reports.items() if report.is_live(now)}
+    if silent := [name for name in NODE_SERVICES if name not in live]:
+        fix = "read the agent's log; or give `doctor` the agent's --node-name"
+        yield Finding("agent", "problem", f"not reporting: {', '.join(silent)}", fix)
+    else:
+        yield Finding("agent", "ok", "all five services report")
+    for name, report in sorted(live.items()):
+        fix = f"the {name} service's log has more"
+        yield from (Finding("agent", "problem", message, fix) for message in report.problems)
+        yield from (Finding("agent", "warning", message, fix) for message in report.warnings)
+    for id, health in patient.view[keys.HEALTH].items():
+        device = patient.view[keys.DEVICES].get(id)
+        repeats_parent = device and health == patient.view[keys.HEALTH].get(device.parent or "")
+        if health.state != "healthy" and not repeats_parent:
+            message = f"GPU {device.label if device else id} is {health.state}: {health.reason}"
+            yield Finding(
+                "health", "warning" if health.serves else "problem", message, health.next_action
+            )
+
+
+def config(patient: Patient) -> Iterator[Finding]:
+    settings, label = patient.settings, (patient.view[keys.LABELS] or {}).get(CONFIG_LABEL)
+    try:
+        shelf = (
+            Reader(settings, settings.node_name).read(settings.config) if settings.config else None
+        )
+        if shelf:
+            chosen = shelf.get(shelf.name_for(label, settings.default_config))
+            require_fit(chosen.pools, patient.view[keys.DEVICES].values())
+    except UserError as error:
+        yield Finding(
+            "config", "problem", str(error), "mend it; try it with `microgpu config check`"
+        )
+    else:
+        yield Finding("config", "ok", f"{settings.config} is valid" if shelf else "there is none")

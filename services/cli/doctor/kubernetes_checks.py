@@ -1,0 +1,85 @@
+"""The kubelet, rival plugins and the API server."""
+
+import time
+from collections.abc import Iterator
+
+from common.kube.access import lacking_rights
+from common.kube.api import ApiError, ApiServer, find_api_server
+from common.kube.demand import candidate_of
+from common.kube.kubelet_files import CheckpointUnreadable, registered_units
+from common.kube.pod_resources import KubeletUnavailable, PodResources
+from common.kube.rivals import is_listening, rivals_for
+from common.kube.rpc import KUBELET_SOCKET
+from common.model.finding import Finding
+from common.store import keys
+from services.cli.doctor.patient import Patient
+
+COUNT_SECONDS = 12.0  # the kubelet tells the API server every ten
+
+
+def kubelet(patient: Patient) -> Iterator[Finding]:
+    settings, fix = patient.settings, "check that the kubelet runs, and --kubelet-dir"
+    if not is_listening(path := settings.plugin_dir / KUBELET_SOCKET):
+        yield Finding("kubelet", "problem", f"nothing listens on {path}", fix)
+        return
+    try:
+        pods = PodResources(settings.kubelet_dir).list().pods
+    except KubeletUnavailable as error:
+        yield Finding("kubelet", "problem", str(error), fix)
+    else:
+        yield Finding("kubelet", "ok", f"both sockets answer, and it has {len(pods)} pods")
+
+
+def rivals(patient: Patient) -> Iterator[Finding]:
+    folder, devices = patient.settings.plugin_dir, patient.view[keys.DEVICES]
+    try:
+        registered = registered_units(folder)
+    except CheckpointUnreadable:  # then only a rival for one of our names can be found
+        registered = {}
+    same_devices = [
+        resource
+        for resource, units in registered.items()
+        if any(unit.startswith(tuple(devices)) for unit in units)
+    ]
+    found = rivals_for(folder, {*patient.status.resources, *same_devices})
+    for resource, path in sorted(found.items()):
+        ours = resource in patient.status.resources
+        harm = "which is ours too" if ours else "from the same GPUs, so two pods can get one"
+        message = f"another plugin on {path} serves {resource}, {harm}"
+        yield Finding("rival", "problem", message, "take that plugin's DaemonSet off this node")
+    if not found:
+        yield Finding("rival", "ok", "no other plugin serves these GPUs")
+
+
+def api_server(patient: Patient) -> Iterator[Finding]:
+    if (api := find_api_server(patient.settings)) is None:
+        yield Finding("rbac", "skipped", "the agent has no API server")
+        return
+    try:
+        if lacking := list(lacking_rights(api)):
+            fix = "apply the ClusterRole microgpu-agent again"
+            yield Finding("rbac", "problem", f"the agent may not {', '.join(lacking)}", fix)
+        else:
+            yield Finding("rbac", "ok", "the agent has every right that it uses")
+        if "get nodes" not in lacking and patient.status.resources:
+            yield _allocatable(patient, api)
+    except ApiError as error:
+        yield Finding("api-server", "problem", str(error), "check --kubeconfig and --node-name")
+
+
+def _allocatable(patient: Patient, api: ApiServer) -> Finding:
+    deadline = time.monotonic() + COUNT_SECONDS
+    while True:
+        node = api.request("GET", f"/api/v1/nodes/{patient.settings.node_name}")
+        shown = candidate_of(node, {}).allocatable
+        differences = [
+            f"{count.healthy} of {name} are advertised, but {shown.get(name, 0)} allocatable"
+            for name, count in Patient.of(patient.settings).status.resources.items()
+            if count.healthy != shown.get(name, 0)
+        ]
+        if not differences:
+            return Finding("allocatable", "ok", "the scheduler sees what is advertised")
+        if time.monotonic() > deadline:
+            fix = "remove any rival plugin, and look for this resource in the kubelet's log"
+            return Finding("allocatable", "problem", "; ".join(differences), fix)
+        time.sleep(1)

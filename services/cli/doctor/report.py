@@ -1,0 +1,54 @@
+"""Run every check, and print what each came to."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from common.config.settings import Settings
+from common.errors import UserError
+from common.model.finding import Finding
+from common.text import printable
+from services.cli.doctor import agent_checks, host_checks, kubernetes_checks
+from services.cli.doctor.bundle import write_bundle
+from services.cli.doctor.patient import Patient
+from services.cli.output import Failure, as_json
+
+CHECKS = (
+    host_checks.runtime,
+    host_checks.dev_char,
+    kubernetes_checks.kubelet,
+    kubernetes_checks.rivals,
+    agent_checks.redis,
+    agent_checks.services,
+    agent_checks.config,
+    host_checks.mps,
+    kubernetes_checks.api_server,
+)
+
+
+def run_doctor(settings: Settings, output: str, bundle: Path | None) -> None:
+    patient, findings, aside = Patient.of(settings), [], str(bundle) == "-"
+    for finding in _examine(patient):
+        findings.append(finding)
+        if output != "json":
+            line = f"{finding.state:8} {finding.check:14} {finding.message}"
+            click.echo(printable(line), err=aside)
+            if finding.fix:
+                click.echo(printable(f"{'':23} fix: {finding.fix}"), err=aside)
+    if output == "json":
+        click.echo(as_json(findings), err=aside)
+    if bundle:
+        write_bundle(patient, findings, bundle)
+        click.echo("The bundle is written." if aside else f"The bundle is {bundle}.", err=True)
+    if problems := sum(finding.state == "problem" for finding in findings):
+        raise Failure(f"problems found: {problems}")
+
+
+def _examine(patient: Patient) -> Iterator[Finding]:
+    for check in CHECKS:
+        try:
+            yield from check(patient)
+        except (OSError, UserError) as error:  # the other checks may explain it
+            name = check.__name__.replace("_", "-")
+            yield Finding(name, "problem", str(error), "run `doctor` as the agent runs")

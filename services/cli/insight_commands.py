@@ -1,0 +1,108 @@
+"""Commands that answer an operator's questions."""
+
+import time
+from pathlib import Path
+
+import click
+
+from common.config import values
+from common.config.settings import Settings
+from common.errors import UserError
+from services.cli.options import (
+    REDIS_SETTINGS,
+    node_filter,
+    output_option,
+    with_redis,
+    with_settings,
+)
+
+
+@click.command()
+@click.argument("pod")
+@click.option("-n", "--namespace", help="The pod's; needed only if its name is in several.")
+@node_filter
+@output_option
+@with_settings(*REDIS_SETTINGS, "kubeconfig")
+def why(
+    settings: Settings, output: str, pod: str, namespace: str | None, node: tuple[str, ...]
+) -> None:
+    """Explain, node by node, why a pod has no GPU."""
+    from services.cli.why import show_why
+
+    show_why(settings, pod, namespace, node, output)
+
+
+@click.command()
+@click.option(
+    "--bundle",
+    type=click.Path(path_type=Path, dir_okay=False, allow_dash=True),
+    is_flag=False,
+    flag_value="microgpu-bundle.tar.gz",
+    metavar="[FILE]",
+    help="Also write a support archive; with - to standard output.",
+)
+@output_option
+@with_settings()
+def doctor(settings: Settings, output: str, bundle: Path | None) -> None:
+    """Check this node, and name the fix for each finding.
+
+    Run it with the agent's settings, as in its pod. It changes nothing, and exits 1 on a problem.
+    """
+    from services.cli.doctor.report import run_doctor
+
+    run_doctor(settings, output, bundle)
+
+
+@click.command()
+@node_filter
+@click.option("--once", is_flag=True, help="Print it once, as without a terminal.")
+@output_option
+@with_redis
+def top(settings: Settings, output: str, node: tuple[str, ...], once: bool) -> None:
+    """Watch GPUs and MIG instances, their load, memory and pods."""
+    from services.cli.top import show_top
+
+    show_top(settings, node, once, output)
+
+
+@click.command()
+@click.option("--by", type=click.Choice(["namespace", "pod", "model", "node"]), default="namespace")
+@click.option("--since", default="24h", help="An age like 7d, or a UTC time like 2026-03-01 (24h).")
+@click.option("--until", help="The same; by default now.")
+@click.option("--idle-for", default="30m", help="List holders that have been idle so long (30m).")
+@click.option("-n", "--namespace", help="Only this namespace.")
+@node_filter
+@click.option("-o", "--output", type=click.Choice(["table", "json", "csv"]), default="table")
+@with_redis
+def usage(
+    settings: Settings,
+    output: str,
+    by: str,
+    since: str,
+    until: str | None,
+    idle_for: str,
+    namespace: str | None,
+    node: tuple[str, ...],
+) -> None:
+    """Sum up GPU-hours allocated and used, and list idle holders."""
+    from common.views.usage import Period, Question
+    from services.cli.usage import show_usage
+
+    try:
+        idle_seconds = values.duration(idle_for)
+    except ValueError as error:
+        raise UserError(f"--idle-for cannot be {idle_for[:60]!r}: {error}") from error
+    period, nodes = Period.parse(since, until, time.time()), tuple(dict.fromkeys(node))
+    show_usage(settings, Question(period, by, namespace, nodes, idle_seconds), output)
+
+
+@click.command()
+@with_settings(*REDIS_SETTINGS, "dashboard_host", "dashboard_port", "log_format", "log_level")
+def dashboard(settings: Settings) -> None:
+    """Serve a read-only web page of the fleet."""
+    from services.dashboard.service import serve
+
+    serve(settings)
+
+
+COMMANDS = [why, doctor, top, usage, dashboard]

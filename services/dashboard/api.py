@@ -1,0 +1,112 @@
+"""The routes under /api/v1, which docs/dashboard.md describes."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import flask
+import msgspec
+from flask import request
+
+from common.config import values
+from common.errors import UserError
+from common.store.fleet import Fleet, Place
+from common.views.csv_text import as_csv
+from common.views.usage import GROUPINGS, Period, Question, columns_of, fetch_report
+from services.dashboard import pages
+from services.dashboard.recent import Recent
+
+FLEET_SECONDS = 1.0  # viewers share one read of the whole fleet for so long
+USAGE_SECONDS = 15.0
+MAX_TEXT = 600
+_DEVICE_COLUMNS = ("node", "label", "id", "model", "profile", "resource", "withheld")
+_ALLOCATION_COLUMNS = (
+    *("namespace", "pod", "container", "node", "label", "device", "resource"),
+    *("unit_count", "state", "since", "withheld"),
+)
+
+
+def reply(body: object, status: int = 200) -> flask.Response:
+    return flask.Response(msgspec.json.encode(body), status, mimetype="application/json")
+
+
+def add_routes(app: flask.Flask, fleet: Fleet) -> None:
+    recent = Recent()
+
+    @app.get("/api/v1/fleet")
+    def whole_fleet() -> flask.Response:
+        nodes = recent.get("fleet", FLEET_SECONDS, lambda: pages.glances(fleet))
+        return reply(pages.fleet_page(nodes, _text("q"), bool(_text("trouble")), _page(200)))
+
+    @app.get("/api/v1/nodes/<name>")
+    def one_node(name: str) -> flask.Response:
+        if (found := pages.node_page(fleet, name)) is None:
+            flask.abort(404, f"no node {name[:80]} has reported to this Redis")
+        return _csv(_DEVICE_COLUMNS, found["devices"]) if _wants_csv() else reply(found)
+
+    @app.get("/api/v1/allocations")
+    def allocations() -> flask.Response:
+        if _wants_csv():
+            rows = pages.allocations_after(fleet, _text("q"), "")
+            return _csv(_ALLOCATION_COLUMNS, [row for _, row in rows])
+        return reply(pages.allocations_page(fleet, _text("q"), _page(100)))
+
+    @app.get("/api/v1/jobs")
+    def jobs() -> flask.Response:
+        node = _text("node")
+        rows = recent.get(
+            ("jobs", node), 0 if node else FLEET_SECONDS, lambda: pages.jobs(fleet, node)
+        )
+        return reply(pages.jobs_page(rows, _text("q"), _page(50)))
+
+    @app.get("/api/v1/events")
+    def events() -> flask.Response:
+        page = _page(100)
+        place = re.fullmatch(r"([1-9][0-9]{0,14})-([0-9]{1,9})-(.+)", page.after)
+        if page.after and not place:
+            raise UserError("after must be the `next` of an earlier reply")
+        before = Place(int(place[1]), int(place[2]), place[3]) if place else None
+        return reply(pages.events_page(fleet, _text("node"), before, page.limit))
+
+    @app.get("/api/v1/usage")
+    def usage() -> flask.Response:
+        by, since, until = _text("by") or "namespace", _text("since") or "24h", _text("until")
+        if by not in GROUPINGS:
+            raise UserError(f"by must be one of {', '.join(GROUPINGS)}")
+        namespace, now = _text("namespace") or None, time.time()
+        question = Question(Period.parse(since, until or None, now), by, namespace)
+        report = recent.get(
+            (by, since, until, namespace),
+            USAGE_SECONDS,
+            lambda: fetch_report(fleet.server, question, now),
+        )
+        if _wants_csv():
+            return _csv(columns_of(by), report["rows"])
+        return reply(pages.usage_page(report, _page(100)))
+
+
+def _text(name: str) -> str:
+    if len(text := request.args.get(name, "").strip()) > MAX_TEXT:
+        raise UserError(f"{name} may have at most {MAX_TEXT} characters")
+    return text
+
+
+def _page(default: int) -> pages.Page:
+    try:
+        return pages.Page(
+            _text("after"), values.whole_number(1, 1000)(_text("limit") or str(default))
+        )
+    except ValueError as error:
+        raise UserError(f"limit is wrong: {error}") from error
+
+
+def _wants_csv() -> bool:
+    if _text("format") not in ("", "json", "csv"):
+        raise UserError("format must be json or csv")
+    return _text("format") == "csv"
+
+
+def _csv(columns: Sequence[str], rows: Sequence[Any]) -> flask.Response:
+    headers = {"Content-Disposition": f"attachment; filename=microgpu-{request.endpoint}.csv"}
+    return flask.Response(as_csv(columns, rows), mimetype="text/csv", headers=headers)

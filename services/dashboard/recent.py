@@ -1,0 +1,26 @@
+"""Share a costly answer among the viewers who ask within a short while."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+KEPT = 16
+
+
+class Recent:
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, tuple[float, Any]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, question: Hashable, seconds: float, compute: Callable[[], T]) -> T:
+        expires, known = self._answers.get(question, (0.0, None))
+        answer: T = known
+        if time.monotonic() >= expires:
+            answer = compute()
+            with self._lock:
+                now = time.monotonic()
+                fresh = [pair for pair in self._answers.items() if pair[1][0] > now]
+                self._answers = dict(fresh[-KEPT:]) | {question: (now + seconds, answer)}
+        return answer

@@ -1,0 +1,52 @@
+"""Sum a node up for the fleet's page. Pure."""
+
+from collections.abc import Mapping, Sequence
+
+from common.model.allocation import units_by
+from common.model.device import Device
+from common.model.glance import Glance, Tile, TileState
+from common.model.health import Health
+from common.model.readings import Load
+from common.model.status import NodeStatus
+from common.model.units import Cut
+from common.store import keys
+from common.store.node import View
+
+
+def glance_of(status: NodeStatus, view: View, load: Mapping[str, Load]) -> Glance:
+    devices = sorted(view[keys.DEVICES].values(), key=lambda device: device.position)
+    health, taken = view[keys.HEALTH], units_by("device", view[keys.ALLOCATIONS].values())
+    tiles = []
+    for gpu in (device for device in devices if not device.parent):
+        parts = [device for device in devices if device.parent == gpu.id] or [gpu]
+        allocated = sum(
+            min(1, taken.get(part.id, 0) / status.cuts.get(part.id, Cut()).units) * part.fraction
+            for part in parts
+        )
+        percent = max(round(100 * allocated), allocated > 0)
+        state = _state(status, health, [gpu, *parts])
+        tiles.append(Tile(gpu.index, state, int(percent), _load(parts, load)))
+    missing = [entry.reason for id, entry in health.items() if id not in view[keys.DEVICES]]
+    models = tuple(dict.fromkeys(device.model for device in devices))
+    note = next(iter((*status.problems, *missing, *status.warnings)), "")
+    return Glance(status.ready, models, tuple(tiles), note[:200])
+
+
+def _state(status: NodeStatus, health: Mapping[str, Health], parts: Sequence[Device]) -> TileState:
+    states = {status.current(health[p.id]).state if p.id in health else "unknown" for p in parts}
+    if "unknown" in states:
+        return "unknown"
+    if "unhealthy" in states:
+        return "unhealthy"
+    if any(part.id in status.withheld for part in parts):
+        return "held"
+    return "degraded" if "degraded" in states else "healthy"
+
+
+def _load(parts: Sequence[Device], load: Mapping[str, Load]) -> int | None:
+    total = 0.0
+    for part in parts:
+        if (percent := load.get(part.id, Load()).utilization_percent) is None:
+            return None
+        total += percent * part.fraction
+    return round(total)

@@ -1,0 +1,172 @@
+import csv
+import json
+import os
+import pty
+import select
+import subprocess
+import tarfile
+from datetime import datetime
+from urllib.parse import quote
+
+import psutil
+
+from tests.support.agent import MICROGPU, RESOURCE, clean_environment, fetch, free_port, is_running
+from tests.support.waiting import wait_for, wait_until_equal
+
+
+def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_redis):
+    def rows():
+        report = json.loads(cluster_redis.cli("usage", "--by", "pod", "-o", "json"))
+        return {row["pod"]: row for row in report["rows"]}
+
+    def lifetime(pod):
+        events = [e for e in joined.events() if e["pod"] == pod]
+        begun, ended = (datetime.fromisoformat(e["time"]) for e in (events[0], events[-1]))
+        return (ended - begun).total_seconds()
+
+    long, short = joined.admit("long", 2), joined.admit("short")
+    joined.cli(
+        "sim", "process", joined.table("devices")[long.units[0]]["index"], 9, "--pod-uid", long.uid
+    )
+    wait_for("some use", lambda: rows().get("long", {}).get("used_seconds"), 60)
+    joined.kubelet.delete(short)
+    wait_for("its end", lambda: joined.events("Released"))
+    wait_for(
+        "its record", lambda: abs(rows()["short"]["allocated_seconds"] - lifetime("short")) < 1
+    )
+    joined.process.kill()
+    joined.process.wait()
+    cluster_redis.wipe()
+    joined.start()
+    joined.kubelet.delete(long)
+    wait_until_equal(joined.ledger, set())
+
+    def is_right():
+        found, truth = rows(), {"long": 2 * lifetime("long"), "short": lifetime("short")}
+        return found.keys() == truth.keys() and all(
+            abs(found[pod]["allocated_seconds"] - truth[pod]) < 1 for pod in truth
+        )
+
+    wait_for("the whole history", is_right)
+    before = rows()
+    cluster_redis.wipe()
+    wait_until_equal(rows, before)
+    (row,) = csv.DictReader(cluster_redis.cli("usage", "-o", "csv").splitlines())
+    assert row["namespace"] == "default"
+    assert "default" in cluster_redis.cli("usage", "--since", "7d", user="reader")
+    assert "cannot read the time" in cluster_redis.cli("usage", "--since", "x", status=2)
+
+
+def test_dcgm_metrics_name_the_pod_and_end_with_the_prober(running):
+    def values(name):
+        return {
+            (s.labels["gpu"], s.labels.get("pod")): s.value
+            for s in running.metrics(name)
+            if s.value
+        }
+
+    pod = running.admit("trainer")
+    index = str(running.table("devices")[pod.units[0]]["index"])
+    running.cli("sim", "process", index, 9, "--pod-uid", pod.uid, "--load", 55)
+    running.cli("sim", "fault", index, "--xid", 13)
+    wait_until_equal(lambda: values("DCGM_FI_DEV_GPU_UTIL"), {(index, "trainer"): 55})
+    wait_until_equal(lambda: values("DCGM_FI_DEV_XID_ERRORS"), {(index, "trainer"): 13})
+    assert len(running.metrics("DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION")) == 4
+    assert [s.value for s in running.metrics("microgpu_free_units")] == [3]
+    calls = running.metrics("microgpu_rpc_duration_seconds_count")
+    assert {s.labels["method"]: s.value for s in calls}["Allocate"] == 1
+    running.supervisor().suspend()
+    running.child("prober").kill()
+    wait_until_equal(lambda: running.metrics("DCGM_FI_DEV_GPU_TEMP"), [])
+
+
+def test_top_draws_a_change_and_ends_on_q(node):
+    node.start(DCGM_METRICS="false").wait_for_healthy(4)
+    assert "DCGM" not in node.get("/metrics")[1]
+    ours, theirs = pty.openpty()
+    env = clean_environment() | node.env | {"TERM": "xterm", "COLUMNS": "160", "LINES": "20"}
+    screen = bytearray()
+
+    def shows(text):
+        if select.select([ours], [], [], 0.1)[0]:
+            screen.extend(os.read(ours, 65536))
+        return text in screen
+
+    with subprocess.Popen([MICROGPU, "top"], env=env, stdin=theirs, stdout=theirs) as top:
+        try:
+            wait_for("the GPUs", lambda: shows(b"A100"))
+            node.admit("trainer")
+            wait_for("the pod", lambda: shows(b"default/trainer"))
+            os.write(ours, b"\x1bOB\x1b[6~\x1bOAq")
+            assert top.wait(30) == 0
+        finally:
+            top.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert [h["pod"] for row in node.json("top") for h in row["holders"]] == ["trainer"]
+
+
+def test_the_bundle_has_no_secret_and_doctor_works_without_redis(node, cluster_redis, folder):
+    node.configure({"resource": RESOURCE, "env": {"TOKEN": "s3cret-token"}})
+    node.start(CLUSTER_REDIS_URL=cluster_redis.url("agent")).wait_for_healthy(4)
+    wait_for("the mirror", lambda: cluster_redis.keys("node1").status())
+    node.cli("doctor", "--bundle", folder / "bundle.tar.gz")
+    with tarfile.open(folder / "bundle.tar.gz") as archive:
+        text = "".join(archive.extractfile(member).read().decode() for member in archive)
+    assert ("TOKEN" in text, node.uuid(0) in text) == (True, True)
+    assert ("s3cret" in text, cluster_redis.passwords["agent"] in text) == (False, False)
+    assert "File exists" in node.cli("doctor", "--bundle", folder / "bundle.tar.gz", status=2)
+    node.stop()
+    assert "problem  node-redis" in node.cli("doctor", status=1)
+
+
+def test_the_api_pages_through_everything_once(make_node, cluster_redis):
+    nodes = [make_node(name).launch(**cluster_redis.variables("agent")) for name in ("a", "a.b")]
+    for node in nodes:
+        node.wait_for_healthy(4)
+        for number in range(3):
+            node.admit(f"p{number}")
+        node.wait_for_true_ledger()
+        wait_until_equal(cluster_redis.keys(node.name).ledger, node.ledger())
+        cluster_redis.cli("cordon", node.name, 0)
+    nodes[0].env |= cluster_redis.variables("reader")
+    url = nodes[0].start_dashboard()
+
+    def everything(route, limit):
+        items, after = [], ""
+        while after is not None:
+            page = json.loads(fetch(f"{url}/api/v1/{route}?limit={limit}&after={quote(after)}")[1])
+            items, after = items + page["items"], page["next"]
+        return [{k: v for k, v in item.items() if k != "silent_seconds"} for item in items]
+
+    for route, least in (("fleet", 2), ("allocations", 6), ("jobs", 2), ("events", 18)):
+        wait_for(
+            route,
+            lambda r=route, n=least: (
+                n <= len(one := everything(r, 1)) and one == everything(r, 1000)
+            ),
+        )
+    for path in (
+        "fleet?limit=0",
+        "events?after=x",
+        "usage?by=x",
+        "usage?since=x",
+        "nodes/a?format=x",
+    ):
+        assert fetch(f"{url}/api/v1/{path}")[0] == 400
+    assert fetch(f"{url}/api/v1/nodes/c")[0] == 404
+    assert fetch(f"{url}/api/v1/fleet", b"")[0] == 405
+    assert fetch(f"{url}/api/v1/fleet", Host="evil.example")[0] == 403
+
+
+def test_the_fleet_demo_serves_its_nodes_and_leaves_nothing(folder):
+    env = clean_environment() | {"TMPDIR": str(folder), "DASHBOARD_PORT": str(port := free_port())}
+    demo = psutil.Popen([MICROGPU, "demo", "--fleet"], env=env, text=True, stdout=subprocess.PIPE)
+    try:
+        assert any("The dashboard is at" in line for line in demo.stdout)
+        processes = demo.children(recursive=True)
+        assert json.loads(fetch(f"http://127.0.0.1:{port}/api/v1/fleet")[1])["totals"]["nodes"] == 6
+    finally:
+        demo.terminate()
+        demo.wait(120)
+    assert (any(map(is_running, processes)), list(folder.iterdir())) == (False, [])
