@@ -64,7 +64,7 @@ def stock_configs(gpu: Partitioning) -> Mapping[str, Wish]:
     stock |= {f"all-{p.name.replace('+', '.')}": {p.name: p.most} for p in gpu.profiles}
     largest_first = sorted(gpu.profiles, key=lambda profile: -profile.size)
     smallest = {profile.slices: profile.name for profile in largest_first if profile.is_plain}
-    if smallest:
+    if smallest and gpu.scheme == "mig":
         balance = {1: 2, 2: 1, 3: 1}
         stock["all-balanced"] = {
             smallest[n]: count for n, count in balance.items() if n in smallest

@@ -134,8 +134,11 @@ def _environment(item: Item) -> dict[str, str]:
     environment, size = {}, 0
     for name, value in item.entries().items():
         text = environment[name] = value.raw_text()
+        # The name is not quoted: NAME=secret would read as one.
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise value.error(f"{name[:80]!r} is no variable's name; use letters, digits and _")
+            raise value.error(
+                "this is no variable's name; write NAME: value, with letters, digits and _"
+            )
         if (size := size + len(name) + len(text)) > MAX_ENVIRONMENT:
             raise value.error(f"env is over the limit of {MAX_ENVIRONMENT} characters; shorten it")
     return environment

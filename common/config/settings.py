@@ -95,6 +95,21 @@ class Settings:
     http_port: int = _option(
         "HTTP_PORT", 8080, values.port,
         "The port for /health, /ready and /metrics.")
+    huawei_names: bool = _option(
+        "HUAWEI_NAMES", False, values.boolean,
+        "Give NPUs the resource names, labels and annotations of Huawei's plugin.")
+    ascend_docker_runtime: bool = _option(
+        "ASCEND_DOCKER_RUNTIME", False, values.boolean,
+        "Hand NPUs over by that runtime's variables. The runtime itself sets this for our pod.")
+    ascend_fault_config: Path | None = _option(
+        "ASCEND_FAULT_CONFIG", None, values.path,
+        "A folder with Huawei's fault files, or the manifest of their ConfigMap.")
+    ascend_fault_configmap: str | None = _option(
+        "ASCEND_FAULT_CONFIGMAP", None, values.object_name,
+        "NAMESPACE/NAME of a ConfigMap whose fault files beat those.")
+    ascend_reset_timeout: float = _option(
+        "ASCEND_RESET_TIMEOUT", 180.0, values.seconds,
+        "Seconds for NPUs to boot after a reset.", "180")
     dcgm_metrics: bool = _option(
         "DCGM_METRICS", True, values.boolean,
         "Serve the DCGM_FI_* metrics too. Turn it off beside a real dcgm-exporter.")
@@ -161,7 +176,11 @@ class Settings:
         "Evict a controller's pods from a dead GPU: off, report or on.")
     resets_per_day: int = _option(
         "RESETS_PER_DAY", 2, values.whole_number(1, 100),
-        "Automatic resets of one GPU in 24 hours, after which it is isolated.")
+        "Automatic resets of one GPU in 24 hours, after which it is isolated.",
+        "2; for an NPU, 3 in 6 hours")
+    reset_after_idle: float | None = _option(
+        "RESET_AFTER_IDLE", None, values.duration,
+        "How long a device must have been idle before an automatic reset.", "0; for an NPU, 60s")
     fleet_resets_per_hour: int = _option(
         "FLEET_RESETS_PER_HOUR", 5, values.whole_number(1, 10000),
         "Automatic resets on all nodes together.")

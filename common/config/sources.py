@@ -35,6 +35,16 @@ def files_of(folder: Path) -> list[Path]:
         raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from error
 
 
+def stamp_of(path: Path | None) -> object:
+    """Differs after any edit, and after the kubelet has swapped a ConfigMap's files."""
+    try:
+        files = [] if path is None else files_of(path) if path.is_dir() else [path]
+        stats = ((file.name, file.stat()) for file in files)
+        return [(name, stat.st_ino, stat.st_ctime_ns, stat.st_size) for name, stat in stats]
+    except (OSError, UserError) as error:
+        return str(error)
+
+
 @dataclass(frozen=True)
 class Reader:
     settings: Settings

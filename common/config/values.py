@@ -83,6 +83,13 @@ def node_name(text: str) -> str:
     return text
 
 
+def object_name(text: str) -> str:
+    parts = text.split("/")
+    if len(parts) != 2 or not all(len(p) < 254 and DNS_NAME.fullmatch(p) for p in parts):
+        raise ValueError("give NAMESPACE/NAME, as in kube-system/mindx-dl-fault-config")
+    return text
+
+
 def cdi_vendor(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z]([A-Za-z0-9_.-]{0,126}[A-Za-z0-9])?", text):
         raise ValueError("give a name like micro.device: a letter, then letters, digits, _ . -")

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -149,7 +150,14 @@ def read_documents(path: Path, most_values: int = MAX_VALUES) -> list[Item]:
 
 
 def read_document(path: Path) -> Item:
-    documents = read_documents(path)
+    return text_document(path, _read_text(path))
+
+
+def text_document(path: Path, text: str) -> Item:
+    """The path only names it in errors."""
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB; shorten it")
+    documents = _documents(path, text, 0, MAX_VALUES)
     if len(documents) != 1:
         raise UserError(f"{path} holds {len(documents)} YAML documents; give exactly one")
     return documents[0]
@@ -168,7 +176,10 @@ def _documents(path: Path, text: str, lines_before: int, most_values: int) -> li
         nodes = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.value != ""]
     except yaml.MarkedYAMLError as error:
         line = lines_before + (error.problem_mark.line if error.problem_mark else 0)
-        raise _error(path, line, f"{error.problem}; mend the YAML there") from error
+        problem = re.sub(
+            r" '[^'<]{2,}'$", "", error.problem or ""
+        )  # what it quotes may be a secret
+        raise _error(path, line, f"{problem}; mend the YAML there") from error
     except (yaml.YAMLError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is not YAML ({cause}); save it as plain text") from error

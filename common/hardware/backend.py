@@ -1,16 +1,19 @@
 """What the prober and the worker need of a vendor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from subprocess import Popen
 from typing import Protocol
 
-from common.model.device import Device, DeviceNode, Runtime, Traits
+from common.model.device import Device, DeviceNode, FileMount, Fitting, Runtime, Traits
 from common.model.health import Signal, Trouble
 from common.model.mps import MpsShare
 from common.model.partition import Partitioning
 from common.model.readings import Readings
 from common.model.record import Record
 from common.placement.mig_steps import Step
+
+NPUS_BESIDE_GPUS = 100  # the first index of NPUs on a node that has both
+SWITCH = -1  # the index in news of the switch
 
 
 class DriverError(Exception):
@@ -36,6 +39,8 @@ class Signs(Record, frozen=True):
     conditions: dict[str, str] = {}  # each with its detail, if it has any
     counters: dict[str, int] = {}  # a rise is an event
     gauges: dict[str, int] = {}  # a fall below the highest is a condition
+    grave: frozenset[str] = frozenset()  # conditions that the driver itself calls severe
+    network: dict[str, str] | None = None  # conditions of its own port, if it has one
 
 
 class Card(Record, frozen=True):
@@ -48,11 +53,7 @@ class Card(Record, frozen=True):
     partitioning: Partitioning | None = None
     sends_signals: bool = True
     traits: dict[str, Traits] = {}
-
-
-class FileMount(Record, frozen=True):
-    host_path: str
-    path: str
+    fittings: dict[str, Fitting] = {}
 
 
 class DriverFiles(Record, frozen=True):
@@ -63,7 +64,17 @@ class DriverFiles(Record, frozen=True):
     hooks: tuple[tuple[str, ...], ...]  # command lines, run on the host
 
 
-class Backend(Protocol):
+class Cutting(Protocol):
+    """What a change of layout needs."""
+
+    def partitioning(self, gpu: str) -> Partitioning:
+        """Read one GPU without becoming a client of its events, which would block its reset."""
+
+    def take_step(self, gpu: str, step: Step) -> None:
+        """Change the hardware. Only the worker may, under confirmed holds."""
+
+
+class Backend(Cutting, Protocol):
     """Calls may come from several threads, may hang, and raise DriverError."""
 
     vendor: str
@@ -78,7 +89,11 @@ class Backend(Protocol):
     def open(self) -> str:
         """Load the library, and return the driver's version."""
 
-    def count(self) -> int: ...
+    def indices(self) -> Sequence[int]:
+        """Of its cards. They may have gaps, and are unique among the node's vendors."""
+
+    def listen(self) -> None:
+        """Once, before `next_signal`. Only the prober does."""
 
     def inspect(self, index: int) -> Card:
         """Look at one card, and see to it that `next_signal` hears of it."""
@@ -87,21 +102,21 @@ class Backend(Protocol):
         """Score each pair of these physical devices."""
 
     def next_signal(self, seconds: float) -> tuple[int, tuple[Signal, ...]] | None:
-        """Wait for news of a card: its index, and no signal if `needs_recovery` has changed."""
+        """Wait for news of a card: its index, and no signal if only its signs have changed."""
+
+    def switch_signs(self) -> Signs | None:
+        """Of the node's interconnect; None if it has none that tells."""
 
     def driver_files(self, version: str) -> DriverFiles: ...
-
-    def partitioning(self, gpu: str) -> Partitioning:
-        """Read one GPU without becoming a client of its events, which would block its reset."""
-
-    def take_step(self, gpu: str, step: Step) -> None:
-        """Change the hardware. Only the worker may, under confirmed holds."""
 
     def set_exclusive(self, gpu: str, exclusive: bool) -> None:
         """Let only one process use the GPU, or any number. It lasts until the driver unloads."""
 
-    def reset(self, gpu: str) -> None:
-        """Before `open`, and while no other process has the library: either would block it."""
+    def reset(self, gpu: str, group: Sequence[str], tell: Callable[[str], None]) -> None:
+        """Before `open`, and while no other process has the library: either may block it.
+
+        It returns once the whole group is back, and tells of its progress at least once a minute.
+        """
 
 
 class Mps(Protocol):

@@ -17,6 +17,8 @@ _MOUNT_OPTIONS = ("ro", "nosuid", "nodev", "rbind", "rprivate")
 def build_spec(
     kind: str, devices: Mapping[str, Device], inventory: Inventory, files: DriverFiles, host: Host
 ) -> bytes:
+    """For some devices of one vendor."""
+    runtime = inventory.runtime_of(next(iter(devices.values())).vendor)
     entries = [
         {
             "name": device.id,
@@ -29,7 +31,7 @@ def build_spec(
     ]
     shared = {
         "env": files.environment,
-        "deviceNodes": [_node(node, host) for node in inventory.runtime.shared_nodes],
+        "deviceNodes": [_node(node, host) for node in runtime.shared_nodes],
         "mounts": [
             {"hostPath": mount.host_path, "containerPath": mount.path, "options": _MOUNT_OPTIONS}
             for mount in files.mounts

@@ -1,10 +1,15 @@
 """Choose the machine and the backend that the settings ask for."""
 
 import ctypes
-from collections.abc import Iterator
+import functools
+import os
+from collections.abc import Collection, Iterator
 
 from common.config.settings import Settings
-from common.hardware.backend import Backend, Mps
+from common.hardware.ascend import checkup as ascend_checkup
+from common.hardware.ascend.backend import AscendBackend
+from common.hardware.ascend.files import AscendTree
+from common.hardware.backend import NPUS_BESIDE_GPUS, Backend, Mps
 from common.hardware.host import Host
 from common.hardware.nvidia import checkup
 from common.hardware.nvidia.backend import NvidiaBackend
@@ -14,6 +19,7 @@ from common.hardware.runtime_config import RuntimeConfig
 from common.hardware.simulator.library import SimulatedLibrary
 from common.hardware.simulator.machine import Machine
 from common.hardware.simulator.models import parse_simulation
+from common.hardware.simulator.npu.library import SimulatedDcmi
 from common.model.finding import Finding
 
 
@@ -29,17 +35,33 @@ def find_host(settings: Settings) -> Host:
     return Host(mount=settings.host_root)
 
 
-def find_backend(settings: Settings) -> Backend:
-    links = settings.state_dir / "driver"
-    if not settings.simulate:
-        return NvidiaBackend(_driver_tree(settings), ctypes.CDLL, "nvidia.com", links)
-    machine = Machine(settings.state_dir)
-    return NvidiaBackend(
-        _driver_tree(settings),
-        lambda path: SimulatedLibrary(machine, path),
-        parse_simulation(settings.simulate).domain,
-        links,
-    )
+def find_vendors(settings: Settings) -> set[str]:
+    """By their drivers' files."""
+    found = {
+        NvidiaBackend.vendor: _driver_tree(settings).is_present(),
+        AscendBackend.vendor: AscendTree(find_host(settings)).is_present(),
+    }
+    return {vendor for vendor, is_present in found.items() if is_present}
+
+
+def find_backends(settings: Settings, vendors: Collection[str] = ()) -> list[Backend]:
+    """Of these vendors, or of those that are found. With none, it is NVIDIA's that is awaited."""
+    vendors, backends = vendors or find_vendors(settings) or [NvidiaBackend.vendor], list[Backend]()
+    machine = Machine(settings.state_dir) if settings.simulate else None
+    if NvidiaBackend.vendor in vendors:
+        load = functools.partial(SimulatedLibrary, machine) if machine else ctypes.CDLL
+        domain = parse_simulation(settings.simulate).domain if settings.simulate else "nvidia.com"
+        links = settings.state_dir / "driver"
+        backends.append(NvidiaBackend(_driver_tree(settings), load, domain, links))
+    if AscendBackend.vendor in vendors:
+        load_dcmi = functools.partial(SimulatedDcmi, machine) if machine else load_globally
+        tree, first_index = AscendTree(find_host(settings)), NPUS_BESIDE_GPUS if backends else 0
+        backends.append(AscendBackend(tree, load_dcmi, settings, first_index))
+    return backends
+
+
+def load_globally(path: str) -> ctypes.CDLL:
+    return ctypes.CDLL(path, os.RTLD_LAZY | os.RTLD_GLOBAL)
 
 
 def find_mps(settings: Settings) -> Mps:
@@ -51,4 +73,8 @@ def _driver_tree(settings: Settings) -> DriverTree:
 
 
 def examine_drivers(settings: Settings, runtime: RuntimeConfig) -> Iterator[Finding]:
-    yield from checkup.examine(_driver_tree(settings), runtime, settings)
+    vendors = find_vendors(settings)
+    if NvidiaBackend.vendor in vendors or not vendors:
+        yield from checkup.examine(_driver_tree(settings), runtime, settings)
+    if AscendBackend.vendor in vendors:
+        yield from ascend_checkup.examine(AscendTree(find_host(settings)), runtime, settings)

@@ -1,12 +1,13 @@
 """What a vendor's own labels and metrics are made from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from common.config.settings import Settings
 from common.model.allocation import Allocation
 from common.model.device import Device, Traits
+from common.model.health import Health
 from common.model.pools import Applied
 from common.model.readings import Readings
 
@@ -19,6 +20,7 @@ class NodeFacts:
     applied: Applied
     readings: Mapping[str, Readings]
     allocations: Sequence[Allocation]
+    health: Mapping[str, Health] = field(default_factory=dict)
 
 
 class Sample(NamedTuple):

@@ -29,6 +29,10 @@ class Host:
         seen = self.seen(path)
         return seen.stat().st_rdev if seen.is_char_device() else None
 
+    def numa_node(self, pci_address: str) -> int | None:
+        node = self.read(f"sys/bus/pci/devices/{pci_address}/numa_node")
+        return int(node) if node and node.isdecimal() else None  # -1 means no topology
+
     def boot_id(self) -> str:
         return self.read("proc/sys/kernel/random/boot_id") or "unknown"
 

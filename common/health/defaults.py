@@ -1,5 +1,6 @@
 """The default rules. XIDs follow the immediate actions of NVIDIA's catalog."""
 
+from common.health.ascend import ASCEND_DEFAULTS
 from common.health.rule import DAY, HOUR, MINUTE, Rule
 from common.model.health import Escalation
 
@@ -63,6 +64,7 @@ _XIDS = {
 }
 
 DEFAULTS = {f"{XID}{xid}": rule for xids, rule in _XIDS.items() for xid in xids} | {
+    **ASCEND_DEFAULTS,
     "lost": Rule("reboot", "the GPU is lost", quiet=0),
     "hung": Rule("reset", "a driver call does not return", "reset the GPU, or reboot", quiet=0),
     "missing": Rule(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from common.health.rule import HOUR, MINUTE, NEXT_ACTIONS, Rule
 from common.health.rulebook import Rulebook
-from common.model.health import Health, Level, severity
+from common.model.health import Escalation, Health, Level, severity
 from common.model.record import Record
 from common.text import span
 
@@ -32,6 +32,7 @@ class Case(Record, frozen=True):
     is_echo: bool = False
     raised: Level = "ignore"  # by an escalation, for the cause below
     raised_for: str = ""
+    release: float | None = None  # of that escalation
 
 
 class Isolation(Record, frozen=True):
@@ -116,6 +117,13 @@ def isolated(history: History, isolation: Isolation) -> History:
     return replace(history, isolation=history.isolation or isolation)
 
 
+def inherited(heir: History, gone: History, rules: Rulebook) -> History:
+    lasting = {code: case for code, case in gone.cases.items() if _latches(case, rules[code])}
+    episodes = {code: gone.episodes[code] for code in lasting if code in gone.episodes}
+    cases, isolation = lasting | heir.cases, heir.isolation or gone.isolation
+    return replace(heir, cases=cases, episodes=episodes | heir.episodes, isolation=isolation)
+
+
 def judge(history: History, rules: Rulebook, since: datetime) -> Health:
     if found := history.isolation:
         texts = found.reason, found.next_action
@@ -157,20 +165,21 @@ def _reviewed(
         return sum(_seconds(episode, now) <= seconds for episode in episodes)
 
     if (repeats := rule.repeats) and recent(repeats.seconds) >= repeats.times:
-        case = _raised(case, repeats.verdict, f"{repeats.times} times in {span(repeats.seconds)}")
+        case = _raised(case, repeats, f"{repeats.times} times in {span(repeats.seconds)}")
     lasting = rule.lasting
     if lasting and case.last is None and _seconds(case.first, now) >= lasting.seconds:
-        case = _raised(case, lasting.verdict, f"for over {span(lasting.seconds)}")
+        case = _raised(case, lasting, f"for over {span(lasting.seconds)}")
     if case.last is None or _latches(case, rule):
         return case
     flaps = min(recent(HOUR) - FLAPS, 6)
-    quiet = max(rule.quiet, min(MINUTE * 2**flaps, HOUR) if flaps >= 0 else 0)
+    quiet = max(rule.quiet, case.release or 0, min(MINUTE * 2**flaps, HOUR) if flaps >= 0 else 0)
     return case if _seconds(case.last, now) < quiet else None
 
 
-def _raised(case: Case, level: Level, cause: str) -> Case:
-    higher = case.ripe and severity(level) > severity(case.raised)
-    return replace(case, raised=level, raised_for=cause) if higher else case
+def _raised(case: Case, rise: Escalation, cause: str) -> Case:
+    if case.ripe and severity(rise.verdict) > severity(case.raised):
+        return replace(case, raised=rise.verdict, raised_for=cause, release=rise.release)
+    return case
 
 
 def _level(case: Case, rule: Rule) -> Level:
@@ -183,7 +192,8 @@ def _level(case: Case, rule: Rule) -> Level:
 def _latches(case: Case, rule: Rule) -> bool:
     """Whether only a cure ends it, and no quiet period."""
     level = _level(case, rule)
-    return severity(level) >= severity("reset") and (case.is_event or level != rule.verdict)
+    is_raised = level != rule.verdict and case.release is None
+    return severity(level) >= severity("reset") and (case.is_event or is_raised)
 
 
 def _wants_reset(case: Case, rule: Rule) -> bool:

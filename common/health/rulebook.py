@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict, replace
 
+from common.health import ascend
 from common.health.defaults import DEFAULTS, ECC, RECOVERIES, SILENCES, UNKNOWN, XID
 from common.health.rule import Rule
 from common.model.health import RuleChange, severity
 
 
 def signal_code(text: str) -> str | None:
-    """From `48`, `XID 48` or `thermal`; None if it names no signal."""
+    """From `48`, `XID 48`, `80E18005` or `thermal`; None if it names no signal."""
     if match := re.fullmatch(r"(?:xid[- ]?)?([0-9]{1,4})", text.strip().lower()):
         return f"{XID}{int(match[1])}"
+    if match := re.fullmatch(r"(?:npu-|0x)?([0-9a-f]{8,9})", text.strip().lower()):
+        return ascend.fault_signal(match[1])
     return text.strip().lower() if text.strip().lower() in DEFAULTS else None
 
 
@@ -23,14 +26,16 @@ class Rulebook:
         changes: Mapping[str, RuleChange] | None = None,
         disabled: Sequence[str] = (),
         enabled: Sequence[str] = (),
+        vendors: Mapping[str, Rule] | None = None,
     ) -> None:
+        self._vendors = vendors or {}  # from their own files, in place of the defaults
         self._changes = changes or {}
         self._disabled = disabled
         self._enabled = enabled
 
     def __getitem__(self, code: str) -> Rule:
-        rule = default = DEFAULTS.get(code, UNKNOWN)
-        if change := self._changes.get(code):
+        rule = default = self._vendors.get(code) or DEFAULTS.get(code) or self._unlisted(code)
+        if change := self._changes.get(code.removesuffix(ascend.GRAVE)):
             if change.verdict not in (None, rule.verdict):
                 rule = replace(rule, next_action="", repeats=None, lasting=None, wants_reset=False)
             rule = replace(rule, **{k: v for k, v in asdict(change).items() if v is not None})
@@ -45,11 +50,28 @@ class Rulebook:
             rule = replace(rule, echoes=ECC + RECOVERIES)
         return rule
 
+    def graded(self, code: str, is_grave: bool) -> str:
+        """A fault that no rule names is judged by the severity that the driver gave it."""
+        listed = code in DEFAULTS or (
+            code in self._vendors and code + ascend.GRAVE not in self._vendors
+        )
+        return code + ascend.GRAVE if is_grave and not listed else code
+
+    def _unlisted(self, code: str) -> Rule:
+        if code.startswith(ascend.SWITCH) and ascend.UNLISTED_SWITCH in self._vendors:
+            return self._vendors[ascend.UNLISTED_SWITCH]
+        if code.endswith(ascend.GRAVE):
+            return ascend.UNLISTED_GRAVE
+        return ascend.UNLISTED if code.startswith((ascend.NPU, ascend.SWITCH)) else UNKNOWN
+
     def _is_disabled(self, code: str) -> bool:
+        code = code.removesuffix(ascend.GRAVE)
         if "all" in self._disabled:
             return code not in SILENCES
         return code in self._disabled or ("xids" in self._disabled and code.startswith(XID))
 
     def describe(self, code: str) -> str:
         meaning = self[code].meaning
+        if code.startswith(ascend.NPU):
+            return f"fault {code.split('-')[1].upper()}: {meaning}"
         return f"XID {code.removeprefix(XID)}: {meaning}" if code.startswith(XID) else meaning

@@ -116,6 +116,24 @@ class LabelWatch(Watch):
             self._notify()
 
 
+class ConfigMapWatch(Watch):
+    """One ConfigMap's data: empty if it does not exist, and None until that is known."""
+
+    def __init__(self, api: ApiServer, name: str, notify: Callable[[], None]) -> None:
+        namespace, _, short = name.partition("/")
+        path = f"/api/v1/namespaces/{namespace}/configmaps"
+        super().__init__(api, path, f"metadata.name={short}", notify)
+        self.name = name
+        self.data: dict[str, str] | None = None
+
+    def listed(self, items: list[Any]) -> None:
+        self.changed(items[0] if items else {}, deleted=False)
+
+    def changed(self, item: Any, deleted: bool) -> None:
+        self.data = {} if deleted else item.get("data") or {}
+        self._notify()
+
+
 def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
     metadata, status = item["metadata"], item.get("status") or {}
     # The kubelet knows a static pod by another UID than its mirror's.

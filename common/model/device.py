@@ -1,7 +1,9 @@
 """What the hardware is, and what a container needs in order to use it."""
 
 from collections.abc import Mapping
+from typing import Literal
 
+from common.model.health import Health
 from common.model.record import Record
 
 
@@ -24,6 +26,13 @@ class Device(Record, frozen=True):
     placement: tuple[int, int] | None = None  # first memory slice, and how many
     mps_clients: int = 0  # how many clients one MPS daemon serves on it
     fraction: float = 1.0  # of its GPU's compute
+    kind: str = "GPU"  # what people call its sort
+    # How several pods may use it. `alone`: they may not, and its container can have no other.
+    sharing: Literal["any", "replicas", "none", "alone"] = "any"
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.label}"
 
     @property
     def label(self) -> str:
@@ -54,12 +63,38 @@ class DeviceNode(Record, frozen=True):
     host_path: str
 
 
+class FileMount(Record, frozen=True):
+    host_path: str
+    path: str
+
+
+class ResetBudget(Record, frozen=True):
+    times: int
+    seconds: float
+    idle_seconds: float = 0  # before each
+
+
+class Fitting(Record, frozen=True, omit_defaults=True):
+    """How a device sits in its machine, where its vendor has rules for that."""
+
+    name: str | None = None  # by which its runtime knows it, if not its ID
+    environment: dict[str, str] = {}  # that its runtime needs with it
+    ring: str | None = None  # a container's devices should be of one
+    ring_order: dict[int, tuple[int, ...]] = {}  # by request: free counts of rings, best first
+    mirrors: bool = False  # a request for more than a ring takes the same places in each
+    reset_group: str | None = None  # a reset reaches them all
+    reset_budget: ResetBudget | None = None
+
+
 class Runtime(Record, frozen=True):
     """How a vendor's container runtime is told which devices to give."""
 
-    visible_variable: str
-    mount_folder: str
+    visible_variable: str  # empty without such a runtime: the container gets nodes and mounts
+    mount_folder: str  # empty if it takes only the variable
     shared_nodes: tuple[DeviceNode, ...] = ()
+    mounts: tuple[FileMount, ...] = ()
+    gives_nodes: bool = False  # so that we must not
+    no_device: str = "void"
 
 
 class Epoch(Record, frozen=True):
@@ -73,7 +108,7 @@ class Inventory(Record, frozen=True):
     """What the prober knows beside the public `devices` and `health`."""
 
     epoch: Epoch
-    default_resource: str
+    default_resource: str  # this and the runtime are the first vendor's
     runtime: Runtime
     driver_version: str | None = None
     lease: str | None = None  # the lease for which the prober has closed the library
@@ -82,3 +117,21 @@ class Inventory(Record, frozen=True):
     nodes: dict[str, tuple[DeviceNode, ...]] = {}
     unprepared: dict[str, str] = {}  # devices that no container could start with, and why
     links: dict[str, dict[str, int]] = {}  # a higher score is a better connection
+    other_runtimes: dict[str, Runtime] = {}  # by vendor
+    fittings: dict[str, Fitting] = {}
+    switch: Health | None = None  # of the node's interconnect, if it has one that tells
+
+    def runtime_of(self, vendor: str) -> Runtime:
+        return self.other_runtimes.get(vendor, self.runtime)
+
+    def all_nodes(self) -> list[DeviceNode]:
+        shared = (runtime.shared_nodes for runtime in (self.runtime, *self.other_runtimes.values()))
+        return [node for nodes in (*shared, *self.nodes.values()) for node in nodes]
+
+    def reset_with(self, device: str) -> list[str]:
+        """The device, and all that its reset reaches."""
+        group = self.fittings.get(device, Fitting()).reset_group
+        mates = (
+            id for id, fitting in self.fittings.items() if group and fitting.reset_group == group
+        )
+        return list(dict.fromkeys([device, *mates]))

@@ -19,6 +19,8 @@ class Health(Record, frozen=True):
     signal: str | None = None
     evidence: tuple[str, ...] = ()
     wants_reset: bool = False
+    network: Literal["healthy", "unhealthy"] | None = None  # of its own port, if it has one
+    network_reason: str = ""
 
     @property
     def serves(self) -> bool:
@@ -55,6 +57,7 @@ class Escalation(Record, frozen=True):
     verdict: Level
     seconds: float
     times: int = 1
+    release: float | None = None  # it ends once the signal has stayed away so long
 
 
 class RuleChange(Record, frozen=True):

@@ -103,6 +103,8 @@ ACTIONS: dict[str, type[Arguments]] = {
     "driver_resume": OnDriver,
     "mig_apply": MigApply,
     "mig_disable": OnMig,
+    "vnpu_apply": MigApply,
+    "vnpu_disable": OnMig,
     "reset": Reset,
     "health_clear": OnGpu,
     "cancel": OnOrder,

@@ -1,4 +1,4 @@
-"""How a GPU is cut into MIG instances, and how it could be.
+"""How a GPU is cut into MIG instances or an NPU into vNPUs, and how it could be.
 
 A wished-for Slot and a live Instance are two types. A slot is known by its GPU, profile and start,
 since the driver reuses IDs, and UUIDs may or may not recur.
@@ -7,6 +7,7 @@ since the driver reuses IDs, and UUIDs may or may not recur.
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
 from common.model.record import Record
 
@@ -21,6 +22,7 @@ class Profile(Record, frozen=True):
     most: int
     starts: tuple[int, ...]
     size: int  # in memory slices
+    alias: str = ""  # the driver's own name, if it has another
 
     @property
     def is_plain(self) -> bool:
@@ -29,6 +31,8 @@ class Profile(Record, frozen=True):
     @property
     def compute_sizes(self) -> list[int]:
         """A split compute instance takes at most about half of its GPU instance."""
+        if not self.starts:  # a vNPU is never split
+            return [self.slices]
         return [*range(1, min((self.slices + 3) // 2, self.slices)), self.slices]
 
     def mask(self, start: int) -> int:
@@ -84,10 +88,22 @@ class Partitioning(Record, frozen=True):
     pids: tuple[int, ...] = ()  # of processes on the whole GPU
     holders: tuple[str, ...] = ()  # what would block a change of mode, each with its remedy
     exclusive: bool | None = None  # its compute mode lets one process in; None if it has no mode
+    # vNPUs have no mode and no places: `start` only numbers those of one profile.
+    scheme: Literal["mig", "vnpu"] = "mig"
+    capacity: tuple[int, int] = (0, 0)  # for vNPUs: cores, and MiB
+    hides_processes: bool = False  # the driver would not list them
+
+    @property
+    def word(self) -> str:
+        return "MIG" if self.scheme == "mig" else "vNPU"
 
     @property
     def name(self) -> str:
-        return f"GPU {self.index} ({self.model})"
+        return f"{self.title} ({self.model})"
+
+    @property
+    def title(self) -> str:
+        return f"{'GPU' if self.scheme == 'mig' else 'NPU'} {self.index}"
 
     @property
     def layout(self) -> Layout:
@@ -112,9 +128,9 @@ class Partitioning(Record, frozen=True):
         return {device: found for device, found in pids.items() if found}
 
 
-def describe(wish: Wish) -> str:
+def describe(wish: Wish, gpu: Partitioning | None = None) -> str:
     if wish is None:
-        return "MIG off"
+        return "no vNPU" if gpu and gpu.scheme == "vnpu" else "MIG off"
     return " ".join(f"{name}={count}" for name, count in wish.items()) or "no instance"
 
 

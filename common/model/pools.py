@@ -46,8 +46,15 @@ class Pool(Record, frozen=True):
 
 
 def _matches(picks: tuple[str, ...], device: Device) -> bool:
-    """By index, UUID, model or profile. A GPU's index or UUID picks its instances."""
-    names = {device.id, device.parent, device.label, str(device.index), device.profile}
+    """By index, UUID, vendor, model or profile. A GPU's index or UUID picks its instances."""
+    names = {
+        device.id,
+        device.parent,
+        device.label,
+        str(device.index),
+        device.profile,
+        device.vendor,
+    }
     names |= {INSTANCES} if device.parent else set()
     return any(pick in names or fnmatchcase(device.model.lower(), pick.lower()) for pick in picks)
 

@@ -43,6 +43,7 @@ class NodeStatus(Record, frozen=True):
     services: dict[str, ServiceState] = {}
     allocated: dict[str, int] | None = None  # units by resource; None while there is no ledger
     withheld_labels: dict[str, str] = {}
+    switch: Health | None = None
 
     def current(self, health: Health) -> Health:
         """A record in `health` as far as it can be believed."""

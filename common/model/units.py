@@ -17,6 +17,7 @@ class Cut(Record, frozen=True):
     unit_mib: int | None = None  # the memory that one unit of a shared device stands for
     mps: bool = False
     one_per_container: bool = False
+    joint: str = "::"  # in a replica's ID, as its vendor's own plugin has it
 
     @property
     def needs_one_device(self) -> bool:
@@ -27,23 +28,23 @@ class Cut(Record, frozen=True):
     def may_refuse(self) -> bool:
         return self.needs_one_device or self.one_per_container
 
-    def stem(self, device: str) -> str:
-        """What stands before the last colon of its units' IDs. Replicas are named as NVIDIA's."""
+    def prefix(self, device: str) -> str:
+        """What stands before the number in its units' IDs; for a whole device, all of its ID."""
         if self.mode == "memory":  # with a mark, so that no unit passes for one of another size
-            return short_key(device) + short_key(f"{self.unit_mib} {self.mps}")[:2]
-        return f"{device}:" if self.mode == "replicas" else device
+            return f"{short_key(device)}{short_key(f'{self.unit_mib} {self.mps}')[:2]}:"
+        return device + self.joint if self.mode == "replicas" else device
 
     def unit_ids(self, device: str) -> Iterator[str]:
-        stem = self.stem(device)
+        prefix = self.prefix(device)
         if self.mode == "exclusive":
-            return iter([stem])
-        return (f"{stem}:{number}" for number in range(self.units))
+            return iter([prefix])
+        return (f"{prefix}{number}" for number in range(self.units))
 
     def has(self, device: str, unit: str) -> bool:
         if self.mode == "exclusive":
             return unit == device
-        stem, _, number = unit.rpartition(":")
-        return stem == self.stem(device) and number.isdecimal() and int(number) < self.units
+        number = unit.removeprefix(self.prefix(device))
+        return number != unit and number.isdecimal() and int(number) < self.units
 
     def __str__(self) -> str:
         shared = {
@@ -61,13 +62,16 @@ def short_key(device: str) -> str:
 
 
 class UnitOwners:
-    """Finds the device behind a unit: `<device>`, `<device>::<n>` or `<key><mark>:<n>`."""
+    """Finds the device behind a unit: its ID, perhaps with `::<n>` or `-<n>`; or a short key."""
 
     def __init__(self, devices: Iterable[str]) -> None:
         self._by_key = {short_key(device): device for device in devices}
+        self._known = set(self._by_key.values())
 
     def __call__(self, unit: str) -> str:
         stem = unit.partition(":")[0]
+        if stem == unit and (device := unit.rpartition("-")[0]) in self._known:
+            return device
         return self._by_key.get(stem[:-2], stem)
 
     def group(self, units: Iterable[str]) -> dict[str, list[str]]:

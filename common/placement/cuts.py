@@ -24,9 +24,12 @@ def usable_mib(device: Device) -> int:
 
 def cut_of(pool: Pool, device: Device) -> Cut:
     """It raises a UserError if this device cannot be cut so."""
-    name, usable = f"GPU {device.label} ({device.profile or device.model})", usable_mib(device)
+    name, usable = f"{device.title} ({device.profile or device.model})", usable_mib(device)
     if pool.mps and not device.mps_clients:
         raise UserError(f"{name} has no MPS; leave it out of {pool.resource}")
+    shareable = ("any",) if pool.unit_mib else ("any", "replicas")
+    if (pool.unit_mib or pool.replicas) and device.sharing not in shareable:
+        raise UserError(f"{name} cannot be shared in that way; leave it out of {pool.resource}")
     if pool.unit_mib:
         if usable < pool.unit_mib:
             raise UserError(
@@ -35,7 +38,7 @@ def cut_of(pool: Pool, device: Device) -> Cut:
             )
         return Cut("memory", _memory_units(pool, device), pool.unit_mib, pool.mps)
     if not pool.replicas:
-        return Cut()
+        return Cut(one_per_container=device.sharing == "alone")
     if pool.mps and pool.replicas > (most := min(device.mps_clients, usable // SMALLEST_MPS_MIB)):
         cause = f"MPS serves {device.mps_clients} clients there"
         if most < device.mps_clients:
@@ -44,17 +47,18 @@ def cut_of(pool: Pool, device: Device) -> Cut:
             f"{name} cannot have {pool.replicas} MPS shares: {cause}; give at most {most}"
         )
     share = usable // pool.replicas or None
-    return Cut("replicas", pool.replicas, share, pool.mps, pool.one_per_container)
+    joint = "::" if device.sharing == "any" else "-"
+    return Cut("replicas", pool.replicas, share, pool.mps, pool.one_per_container, joint)
 
 
 def list_bytes(device: Device, cut: Cut) -> int:
     """What the device adds to its resource's list when all its units are unhealthy."""
-    each = _UNHEALTHY_ENTRY + len(cut.stem(device.id))
+    each = _UNHEALTHY_ENTRY + len(cut.prefix(device.id))
     each += 0 if device.numa_node is None else _TOPOLOGY
     if cut.mode == "exclusive":
         return each
     longer_numbers = sum(cut.units - 10**digits for digits in range(1, len(str(cut.units))))
-    return cut.units * (each + len(":0")) + longer_numbers
+    return cut.units * (each + len("0")) + longer_numbers
 
 
 def require_fit(pools: Sequence[Pool], devices: Iterable[Device]) -> None:

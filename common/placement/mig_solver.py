@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from common.errors import UserError
 from common.model.partition import Instance, Layout, Partitioning, Profile, Slot, Wish, describe
+from common.placement import vnpu
 from common.placement.mig_steps import Step, steps_to, surplus
 
 _Item = tuple[Profile, tuple[int, ...]]  # a GPU instance and its computes, not yet placed
@@ -31,7 +32,7 @@ class DoesNotFit(Exception):
     def __init__(self, gpu: Partitioning, wish: Wish, why: str, nearest: Wish) -> None:
         super().__init__(
             f"{describe(wish)} does not fit {gpu.name}: {why}; "
-            f"the nearest that does is {describe(nearest)}"
+            f"the nearest that does is {describe(nearest, gpu)}"
         )
         self.nearest = nearest
 
@@ -41,7 +42,7 @@ def checked(gpu: Partitioning, wish: Wish) -> Wish:
     if wish is None:
         return None
     if not gpu.capable:
-        raise UserError(f"{gpu.name} has no MIG; leave it out")
+        raise UserError(f"{gpu.name} has no {gpu.word}; leave it out")
     if wish and not gpu.profiles:
         raise UserError(
             f"the driver lists no profile for {gpu.name} while MIG is off; apply all-enabled first"
@@ -50,7 +51,7 @@ def checked(gpu: Partitioning, wish: Wish) -> Wish:
     for name, count in wish.items():
         profile, slices = _kind(gpu, name)
         counts[profile.device_name(slices)] += count
-    return dict(sorted((+counts).items()))
+    return dict(sorted((+counts).items())) if +counts or gpu.scheme == "mig" else None
 
 
 def most_that_fit(gpu: Partitioning, name: str) -> int:
@@ -61,7 +62,11 @@ def most_that_fit(gpu: Partitioning, name: str) -> int:
 def plan(gpu: Partitioning, wish: Wish, busy: Set[str]) -> Plan:
     """End the fewest busy devices; then take the fewest steps; then leave the most room."""
     wish, layout = checked(gpu, wish), None
-    if wish is not None:
+    if wish and gpu.scheme == "vnpu":
+        if why := vnpu.why_not(gpu, wish):
+            raise DoesNotFit(gpu, wish, why, nearest(gpu, wish, set()))
+        layout = vnpu.layout_of(gpu, wish)
+    elif wish is not None:
         demand = {_kind(gpu, name): count for name, count in wish.items()}
         layout = _best(gpu, demand, busy)
         if layout is None:
@@ -75,6 +80,8 @@ def plan(gpu: Partitioning, wish: Wish, busy: Set[str]) -> Plan:
 
 def nearest(gpu: Partitioning, wish: Mapping[str, int], busy: Set[str]) -> Wish:
     """The wish less as few instances as may be, and with the busy ones where they are."""
+    if gpu.scheme == "vnpu" and (gpu.enabled or gpu.gpu not in busy):
+        return vnpu.nearest(gpu, checked(gpu, dict(wish)) or {}, busy)
     if gpu.gpu in busy:
         return None
     pinned = [i for i in gpu.instances if any(compute.id in busy for compute in i.computes)]
@@ -96,7 +103,11 @@ def _kind(gpu: Partitioning, name: str) -> _Kind:
     text = name.strip().lower()
     for profile in gpu.profiles:
         for slices in profile.compute_sizes:
-            if text in (profile.device_name(slices), f"{slices}c.{profile.name}"):
+            if text in (
+                profile.device_name(slices),
+                f"{slices}c.{profile.name}",
+                profile.alias or None,
+            ):
                 return profile, slices
     valid = ", ".join(profile.name for profile in gpu.profiles)
     raise UserError(f"the profile {name[:60]!r} does not exist on {gpu.name}; it has {valid}")

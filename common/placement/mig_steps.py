@@ -10,13 +10,15 @@ from common.model.partition import Compute, Instance, Layout, Partitioning
 class Step(NamedTuple):
     kind: Literal["destroy compute", "destroy", "enable", "disable", "create", "create compute"]
     profile: str = ""
-    start: int = 0
+    start: int | None = 0  # None for a vNPU
     slices: int = 0
     device: str = ""  # the device that it ends
 
     def __str__(self) -> str:
         if self.kind in ("enable", "disable"):
             return f"{self.kind} MIG"
+        if self.start is None:
+            return f"{self.kind} {self.profile}"
         verb, _, compute = self.kind.partition(" ")
         part = f"{self.slices}c in " if compute else ""
         return f"{verb} {part}{self.profile} at slice {self.start}"
@@ -33,7 +35,18 @@ def surplus(instance: Instance, wanted: Sequence[int], spared: Set[str]) -> list
 
 
 def steps_to(gpu: Partitioning, layout: Layout, spared: Set[str]) -> list[Step]:
-    return list(_steps(gpu, layout, spared))
+    return list((_steps if gpu.scheme == "mig" else _vnpu_steps)(gpu, layout, spared))
+
+
+def _vnpu_steps(npu: Partitioning, layout: Layout, spared: Set[str]) -> Iterator[Step]:
+    lacking = Counter(slot.profile for slot in layout or ())
+    for instance in sorted(npu.instances, key=lambda i: i.computes[0].id not in spared):
+        lacking[instance.profile] -= 1
+        if lacking[instance.profile] < 0:
+            yield Step("destroy", instance.profile, None, device=instance.computes[0].id)
+    largest_first = sorted(lacking.elements(), key=lambda name: -npu.profile(name).slices)
+    for number, name in enumerate(largest_first):  # the first ends the whole chip as a device
+        yield Step("create", name, None, device="" if number or npu.enabled else npu.gpu)
 
 
 def _steps(gpu: Partitioning, layout: Layout, spared: Set[str]) -> Iterator[Step]:

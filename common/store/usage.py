@@ -48,6 +48,8 @@ class UsageCopy:
             asking = client.pipeline(transaction=False)
             asking.get(index)
             sent = _INDEX.decode(replies(asking)[0]) or {}
+            # Days that only Redis has are of an earlier state folder of this node.
+            sums = {day: sent[day] for day in sent if today - self._kept < day <= today} | sums
             if sent == sums:
                 return
             pipe = client.pipeline()

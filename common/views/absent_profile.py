@@ -33,12 +33,12 @@ def how_to_make(resource: str, count: int, node: str, view: View) -> str | None:
                     not is_pooled,
                     sum(id in status.pools for id in found.ends),
                 )
-                choices.append((harm, gpu.index, profile, describe(wish)))
+                choices.append((harm, gpu.index, profile, describe(wish), gpu.scheme))
     if not choices:
         return None
-    (must_wait, lacks_pool, _), index, profile, layout = min(choices)
+    (must_wait, lacks_pool, _), index, profile, layout, scheme = min(choices)
     command = (
-        f"microgpu mig apply --node {node} --gpu {index} {layout}" + " --when-idle" * must_wait
+        f"microgpu {scheme} apply --node {node} --gpu {index} {layout}" + " --when-idle" * must_wait
     )
     pool = f"; its config also needs a pool for {resource}, or MIG_STRATEGY=mixed" * lacks_pool
     return f"it has no {profile} instance; `{command}` would make {count}{pool}"

@@ -56,7 +56,9 @@ def explain(
     reasons = [_nobody_has(name, offered) for name in demand.requests if name not in offered]
     if any(reason.cause == "mig-profile" for found in nodes.values() for reason in found):
         reasons = []
-    if not wanted:
+    if demand.phase == "Succeeded":
+        nodes, reasons = {}, [Reason("finished", "it has ended, and needs no device")]
+    elif not wanted:
         reasons.append(Reason("not-ours", "it asks for no resource that microgpu serves"))
     elif not nodes:
         where = f"its node {demand.node} has not" if demand.node else "no node has"
@@ -154,7 +156,7 @@ def _withdrawn(device: str, taken: Mapping[str, int], view: View) -> Reason:
 
 def _name(device: str, view: View) -> str:
     known = view[keys.DEVICES].get(device)
-    return f"GPU {known.label if known else device}"
+    return known.title if known else device
 
 
 def _some(items: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from common.config.foreign.huawei import beside_npus
 from common.config.foreign.nvidia import WHOLE
 from common.config.mig_wishes import parse_counts
 from common.config.settings import Settings
@@ -44,10 +45,10 @@ def check(
         shelf.get(other)
     name = name or shelf.name_for(None, settings.default_config)
     config = shelf.get(name)
-    if not config.pools:
-        config = without_file(settings, "nvidia.com/microgpu")
     found = _devices_of(settings, node) if node else _simulated(settings, mig)
     devices = sorted((d for d in found if not d.partitioned), key=lambda device: device.position)
+    usual = without_file(settings, "nvidia.com/microgpu").pools
+    config = dataclasses.replace(config, pools=beside_npus(config.pools, usual, found, settings))
     if request_mib and not devices:
         raise UserError("--request needs GPUs to count on; give --simulate or --node")
     require_fit(config.pools, devices)
@@ -112,7 +113,7 @@ def _devices_of(settings: Settings, node: str) -> list[Device]:
 
 
 def _simulated(settings: Settings, mig: str | None) -> list[Device]:
-    from common.hardware.detect import find_backend, prepare_hardware
+    from common.hardware.detect import find_backends, prepare_hardware
     from common.hardware.simulator import actions
     from common.hardware.simulator.machine import Machine
 
@@ -128,6 +129,7 @@ def _simulated(settings: Settings, mig: str | None) -> list[Device]:
                     actions.partition(
                         state, index, [p for p, n in counts.items() for _ in range(n)]
                     )
-        backend = find_backend(settings)
-        backend.open()
-        return [d for index in range(backend.count()) for d in backend.inspect(index).devices]
+        backends = find_backends(settings)
+        for backend in backends:
+            backend.open()
+        return [d for b in backends for index in b.indices() for d in b.inspect(index).devices]

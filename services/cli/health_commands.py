@@ -6,7 +6,7 @@ import click
 
 from common.config.settings import Settings
 from common.errors import UserError
-from common.text import span
+from common.text import printable, span
 from services.cli.options import (
     GroupWithDefault,
     node_filter,
@@ -42,11 +42,14 @@ def list_health(settings: Settings, output: str, watch: bool, node: tuple[str, .
 @health.command()
 @click.argument("signal", metavar="XID|SIGNAL", required=False)
 @output_option
-@with_settings("config", "default_config", "disable_healthchecks", "enable_healthchecks")
+@with_settings(
+    "config", "default_config", "disable_healthchecks", "enable_healthchecks", "ascend_fault_config"
+)
 def explain(settings: Settings, output: str, signal: str | None) -> None:
     """Say what a signal means, and what microgpu does about it. With none, list them all."""
     from msgspec.structs import asdict
 
+    from common.config.foreign.huawei_faults import sources_at, translate
     from common.config.sources import Reader
     from common.health.defaults import DEFAULTS
     from common.health.rule import NEXT_ACTIONS
@@ -54,12 +57,21 @@ def explain(settings: Settings, output: str, signal: str | None) -> None:
 
     shelf = Reader(settings, None).read(settings.config) if settings.config else None
     changes = shelf.get(shelf.name_for(None, settings.default_config)).health if shelf else {}
-    rules = Rulebook(changes, settings.disable_healthchecks, settings.enable_healthchecks)
+    files = translate(
+        sources_at(settings.ascend_fault_config) if settings.ascend_fault_config else {}
+    )
+    if files.errors:
+        raise UserError(files.errors[0])
+    for note in files.notes:
+        click.echo(printable(note), err=True)
+    rules = Rulebook(
+        changes, settings.disable_healthchecks, settings.enable_healthchecks, files.rules
+    )
     code = signal_code(signal) if signal else None
     if signal and not code:
         raise UserError(f"there is no signal {signal[:80]!r}; `microgpu health explain` lists them")
     rows = []
-    for name in [code] if code else DEFAULTS | changes:
+    for name in [code] if code else [*{**DEFAULTS, **files.rules, **changes}]:
         rule = rules[name]
         advice = rule.next_action or NEXT_ACTIONS[rule.verdict]
         rows.append({"signal": name, **asdict(rule), "next_action": advice})

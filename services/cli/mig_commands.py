@@ -29,6 +29,8 @@ def _grouped(name: str, kind: str, *options: Decorator) -> Decorator:
 
             record = getattr(mig_targets, kind)
             values = {field: arguments.pop(field, None) for field in record._fields}
+            if "scheme" in values:  # the group that the command was reached through
+                values["scheme"] = getattr(click.get_current_context().parent, "info_name", "mig")
             return function(*positional, **arguments, **{name: record(**values)})
 
         decorated: Command = command
@@ -42,7 +44,9 @@ def _grouped(name: str, kind: str, *options: Decorator) -> Decorator:
 _WHERE: tuple[Decorator, ...] = (
     node_filter,
     click.option("-l", "--selector", help="Only nodes with these labels, as in kubectl."),
-    click.option("--gpu", multiple=True, help="Only these GPUs: 0,1 or a UUID; may be repeated."),
+    click.option(
+        "--gpu", "--npu", multiple=True, help="Only these: 0,1 or an ID; may be repeated."
+    ),
 )
 _simulate = click.option("--simulate", help="Use a table, as in 1xa100-40gb, and no node.")
 _on_nodes = _grouped("where", "Selection", *_WHERE)
@@ -148,11 +152,19 @@ def apply(sending: "Sending", where: "Selection", asked: "Asked", manner: Any) -
 @_manner
 @order_command
 def disable(sending: "Sending", where: "Selection", manner: Any) -> None:
-    """Destroy the instances and turn MIG off."""
+    """Destroy the instances, and make the devices whole again."""
     from services.cli.mig_rollout import roll_out
     from services.cli.mig_targets import Asked
 
     roll_out(sending, where, Asked((), None, "all-disabled"), manner)
 
 
-COMMANDS = [mig]
+@click.group(commands=[profiles, plan, assert_, apply, disable])
+def vnpu() -> None:
+    """Plan, change and check the vNPUs of Ascend NPUs, as `mig` does for GPUs.
+
+    Example: microgpu vnpu apply --node node1 --npu 0 vir04=2
+    """
+
+
+COMMANDS = [mig, vnpu]

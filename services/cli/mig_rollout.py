@@ -32,13 +32,19 @@ def roll_out(sending: jobs.Sending, where: Selection, asked: Asked, manner: Mann
     if len(work) > 1 and not sending.wait:
         raise UserError("a roll over several nodes needs this command to stay; leave out --no-wait")
     with open_fleet(sending.settings, list(work)) as fleet:
-        _Roll(fleet, sending, manner, work).run()
+        _Roll(fleet, sending, manner, work, where.scheme).run()
 
 
 class _Roll:
     def __init__(
-        self, fleet: Fleet, sending: jobs.Sending, manner: Manner, work: dict[str, dict[str, Wish]]
+        self,
+        fleet: Fleet,
+        sending: jobs.Sending,
+        manner: Manner,
+        work: dict[str, dict[str, Wish]],
+        scheme: str,
     ) -> None:
+        self._scheme = scheme
         self._fleet = fleet
         self._sending = sending
         self._manner = manner
@@ -83,6 +89,12 @@ class _Roll:
         }
         if all(wish is None for wish in wishes.values()):
             return jobs.send(
-                self._fleet, sending, node, "mig_disable", arguments | {"gpus": [*wishes]}
+                self._fleet,
+                sending,
+                node,
+                f"{self._scheme}_disable",
+                arguments | {"gpus": [*wishes]},
             )
-        return jobs.send(self._fleet, sending, node, "mig_apply", arguments | {"layouts": wishes})
+        return jobs.send(
+            self._fleet, sending, node, f"{self._scheme}_apply", arguments | {"layouts": wishes}
+        )

@@ -24,6 +24,7 @@ class Selection(NamedTuple):
     selector: str | None
     gpu: tuple[str, ...]
     simulate: str | None
+    scheme: str = "mig"
 
 
 class Asked(NamedTuple):
@@ -60,7 +61,15 @@ def find_targets(
     has_redis = settings.cluster_redis_url or settings.redis_url or settings.redis_socket.exists()
     by_variable = may_be_offline and not (on_nodes or has_redis) and os.environ.get("SIMULATE")
     if simulate := where.simulate or by_variable:
-        return [Target(None, mig_wishes.pick_gpus(offline_gpus(simulate), names), bool(names))]
+        return [
+            Target(
+                None,
+                mig_wishes.pick_gpus(
+                    [g for g in offline_gpus(simulate) if g.scheme == where.scheme], names
+                ),
+                bool(names),
+            )
+        ]
 
     matches = parse_selector(where.selector) if where.selector is not None else None
     with open_fleet(settings, where.node) as fleet:
@@ -75,12 +84,14 @@ def find_targets(
         )
     if stale := [node.node for node in nodes if node.stale]:
         raise Failure(f"stale: {', '.join(stale[:10])}; leave them out, or `microgpu node forget`")
-    return [_target(node.node, views[node.node], names) for node in nodes]
+    return [_target(node.node, views[node.node], names, where.scheme) for node in nodes]
 
 
-def _target(node: str, view: View, names: list[str]) -> Target:
+def _target(node: str, view: View, names: list[str], scheme: str) -> Target:
     try:
-        gpus = mig_wishes.pick_gpus(list(view[keys.PARTITIONS].values()), names)
+        gpus = mig_wishes.pick_gpus(
+            [g for g in view[keys.PARTITIONS].values() if g.scheme == scheme], names
+        )
     except UserError as error:
         raise UserError(f"{node}: {error}") from error
     users = defaultdict(list)
@@ -103,7 +114,8 @@ def wishes_by_target(asked: Asked, targets: list[Target]) -> list[tuple[Target, 
             raise UserError(f"{target.node}: {error}" if target.node else str(error)) from error
     if not any(wishes for _, wishes in found):
         raise UserError(
-            "no chosen GPU has MIG and is named by this layout; see `microgpu mig profiles`"
+            "no chosen GPU has MIG and is named by this layout; see `microgpu mig profiles`, "
+            "or for NPUs `microgpu vnpu profiles`"
         )
     return found
 

@@ -29,6 +29,7 @@ def show_profiles(settings: Settings, where: Selection, output: str) -> None:
             "memory_mib": profile.memory_mib,
             "most": profile.most,
             "present": sum(instance.profile == profile.name for instance in gpu.instances),
+            **({"template": profile.alias} if profile.alias else {}),
             "starts": profile.starts,
         }
         for target in find_targets(settings, where, may_be_offline=True)
@@ -41,7 +42,9 @@ def show_profiles(settings: Settings, where: Selection, output: str) -> None:
         lines = ({**row, "starts": ",".join(map(str, row["starts"]))}.values() for row in rows)
         click.echo(table([name.upper() for name in rows[0]], map(list, lines)))
     else:
-        click.echo("No chosen GPU has MIG.")
+        click.echo(
+            "No chosen GPU has MIG." if where.scheme == "mig" else "No chosen NPU has vNPUs."
+        )
 
 
 def plan_row(target: Target, gpu: Partitioning, wish: Wish) -> Row:
@@ -80,7 +83,7 @@ def show_plan(settings: Settings, where: Selection, asked: Asked, output: str) -
 
 
 def _plan_lines(row: Row, gpu: Partitioning, busy: Set[str]) -> Iterator[str]:
-    in_use = {i.start for i in gpu.instances if any(c.id in busy for c in i.computes)}
+    in_use = {(i.profile, i.start) for i in gpu.instances if any(c.id in busy for c in i.computes)}
     yield f"  now    {_drawing(gpu, gpu.layout, in_use)}" + ("  * in use" if in_use else "")
     if not row["fits"]:
         yield f"  {row['reason']}"
@@ -96,7 +99,12 @@ def _plan_lines(row: Row, gpu: Partitioning, busy: Set[str]) -> Iterator[str]:
     yield from (f"  the change of mode is blocked by {holder}" for holder in row["holders"])
 
 
-def _drawing(gpu: Partitioning, layout: Layout, marked: Set[int]) -> str:
+def _drawing(gpu: Partitioning, layout: Layout, marked: Set[tuple[str, int]]) -> str:
+    if gpu.scheme == "vnpu":
+        names = [
+            slot.profile + "*" * ((slot.profile, slot.start) in marked) for slot in layout or ()
+        ]
+        return f"| {' | '.join(names or ['the whole NPU'])} |"
     slices = max((profile.size for profile in gpu.profiles), default=8)
     if layout is None:
         return f"|{'whole GPU, MIG off':^{slices * CELL - 1}}|"
@@ -107,7 +115,7 @@ def _drawing(gpu: Partitioning, layout: Layout, marked: Set[int]) -> str:
             profile = gpu.profile(slot.profile)
             split = "+".join(f"{c}c" for c in slot.computes) or "empty"
             text = slot.profile + ("" if slot.computes == (profile.slices,) else f" ({split})")
-            size, text = profile.size, text + "*" * (position in marked)
+            size, text = profile.size, text + "*" * ((slot.profile, position) in marked)
         cells.append(f"{text:^{size * CELL - 1}}")
         position += size
     return f"|{'|'.join(cells)}|"
@@ -122,7 +130,7 @@ def assert_layout(settings: Settings, where: Selection, asked: Asked, output: st
             rows.append({"node": target.node, "gpu": gpu.index, "has": present, "matches": matches})
             wanted = f"not {describe(wishes[gpu.gpu])}" if named else "and no entry matches it"
             if not matches:
-                lines.append(f"{target.title(gpu)} has {describe(present)}, {wanted}")
+                lines.append(f"{target.title(gpu)} has {describe(present, gpu)}, {wanted}")
     summary = "\n".join(lines) or f"All {len(rows)} GPUs have this layout."
     click.echo(as_json(rows) if output == "json" else summary)
     if lines:

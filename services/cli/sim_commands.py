@@ -51,6 +51,7 @@ def _machine(settings: Settings) -> Iterator["State"]:
 def show(settings: Settings, output: str) -> None:
     """Show the hardware itself, whatever the agent makes of it."""
     from common.hardware.simulator.machine import Machine
+    from common.hardware.simulator.npu.actions import index_of
 
     state = Machine(settings.state_dir).state()
     rows = [
@@ -65,11 +66,22 @@ def show(settings: Settings, output: str) -> None:
         }
         for index, gpu in enumerate(state.gpus)
     ]
+    npus = [
+        {
+            "index": index_of(state, npu),
+            "model": npu.model_name,
+            **{name: getattr(npu, name) for name in ("card", "device", "logic", "physical")},
+            "vnpus": list(npu.virtuals.values()),
+            "condition": npu.condition,
+        }
+        for npu in state.npus
+    ]
     if output == "json":
-        click.echo(as_json({"driver_version": state.driver_version, "gpus": rows}))
+        click.echo(as_json({"driver_version": state.driver_version, "gpus": rows, "npus": npus}))
     else:
         click.echo(f"Driver: {state.driver_version or 'not loaded'}")
-        click.echo(table([name.upper() for name in rows[0]], (list(row.values()) for row in rows)))
+        for some in filter(None, (rows, npus)):
+            click.echo(table([name.upper() for name in some[0]], (list(r.values()) for r in some)))
 
 
 @_sim_command
@@ -79,6 +91,9 @@ def show(settings: Settings, output: str) -> None:
 @click.option("--lost", is_flag=True, help="Answer every call with GPU_IS_LOST, and raise no XID.")
 @click.option("--hang", is_flag=True, help="Let every call on this GPU hang.")
 @click.option("--sign", type=click.Choice(_SIGNS), help="Show this when asked, and raise no XID.")
+@click.option("--code", metavar="HEX", help="Raise this fault on an NPU; 81078603 is a link's.")
+@click.option("--severity", type=click.IntRange(0, 3), default=2, help="Of that fault (2).")
+@click.option("--once", is_flag=True, help="That fault is only announced, and does not stand.")
 def fault(
     settings: Settings,
     output: str,
@@ -88,21 +103,50 @@ def fault(
     lost: bool,
     hang: bool,
     sign: str | None,
+    code: str | None,
+    severity: int,
+    once: bool,
 ) -> None:
-    """Make a GPU fail. An XID can also name one MIG instance, as in 0:1."""
+    """Make a device fail. An XID can also name one MIG instance, as in 0:1."""
     from common.hardware.simulator import actions
+    from common.hardware.simulator.npu import actions as npus
 
-    if not (xid or lost or hang or sign):
-        raise UserError("no fault is named; give --xid N, --lost, --hang or --sign")
+    if not (xid or lost or hang or sign or code):
+        raise UserError("no fault is named; give --xid N, --code HEX, --lost, --hang or --sign")
+    if code and not re.fullmatch("(0x)?[0-9a-f]{1,8}", code.lower()):
+        raise UserError(f"--code cannot be {code[:40]!r}; give up to 8 hex digits, like 80E18005")
     with _machine(settings) as state:
-        index, _ = actions.device_at(state, device)
-        gpu = state.gpus[index]
-        gpu.lost, gpu.hangs = gpu.lost or lost, gpu.hangs or hang
-        if sign:
-            actions.show_sign(state, index, sign)
-        if xid:
-            actions.raise_xid(state, device, xid, times)
-    say(output, f"GPU {index}{f' raised XID {xid}, and' if xid else ''} is {gpu.condition}")
+        npu = npus.npu_at(state, device)
+        if (xid or sign) if npu else code:
+            raise UserError("--code is for an NPU, and --xid and --sign for a GPU; see `sim show`")
+        if npu:
+            npu.dropped, npu.hangs = npu.dropped or lost, npu.hangs or hang
+            if code:
+                npus.raise_fault(state, npu, int(code, 16), severity, once)
+            news = f"NPU {device} is {npu.condition}"
+        else:
+            index, _ = actions.device_at(state, device)
+            gpu = state.gpus[index]
+            gpu.lost, gpu.hangs = gpu.lost or lost, gpu.hangs or hang
+            if sign:
+                actions.show_sign(state, index, sign)
+            if xid:
+                actions.raise_xid(state, device, xid, times)
+            news = f"GPU {index}{f' raised XID {xid}, and' if xid else ''} is {gpu.condition}"
+    say(output, news)
+
+
+@_sim_command
+@click.argument("codes", nargs=-1)
+def switch(settings: Settings, output: str, codes: tuple[str, ...]) -> None:
+    """Say which faults an A3's switch has, like [0x00f103b0,155907,na,na]. No code ends them."""
+    from common.hardware.simulator.npu.actions import parse_switch_fault
+
+    with _machine(settings) as state:
+        if not any(npu.model.dies > 1 for npu in state.npus):
+            raise UserError("this machine has no such switch; simulate ascend910a3")
+        state.switch_faults = [parse_switch_fault(code) for code in codes]
+    say(output, f"the switch has {len(codes)} faults")
 
 
 @_sim_command
@@ -110,10 +154,12 @@ def fault(
 def heal(settings: Settings, output: str, index: int) -> None:
     """End a GPU's faults, and leave its instances."""
     from common.hardware.simulator import actions
+    from common.hardware.simulator.npu import actions as npus
 
     with _machine(settings) as state:
-        actions.heal(state, index)
-    say(output, f"GPU {index} is sound")
+        npu = npus.npu_at(state, index)
+        npus.heal(state, npu) if npu else actions.heal(state, index)
+    say(output, f"{'NPU' if npu else 'GPU'} {index} is sound")
 
 
 @_sim_command
@@ -136,10 +182,12 @@ def mig(settings: Settings, output: str, index: int, profiles: tuple[str, ...]) 
 def reset(settings: Settings, output: str, index: int) -> None:
     """Reset a GPU: its faults and instances end, and a pending MIG mode takes effect."""
     from common.hardware.simulator import actions
+    from common.hardware.simulator.npu import actions as npus
 
     with _machine(settings) as state:
-        actions.reset(state, index)
-    say(output, f"GPU {index} was reset")
+        npu = npus.npu_at(state, index)
+        npus.reset(state, npu) if npu else actions.reset(state, index)
+    say(output, f"{'NPU' if npu else 'GPU'} {index} was reset")
 
 
 @_sim_command
@@ -159,9 +207,15 @@ def process(
 ) -> None:
     """Start a process on a GPU (0) or an instance (0:1). With no PID, end those there."""
     from common.hardware.simulator import actions
+    from common.hardware.simulator.npu import actions as npus
+    from common.hardware.simulator.process import Process
 
     with _machine(settings) as state:
-        actions.run_process(state, device, pid, memory, pod_uid, load)
+        if npu := npus.npu_at(state, device):
+            new = Process(pid, memory, None, pod_uid, load=load) if pid else None
+            npus.run_process(npu, device, new)
+        else:
+            actions.run_process(state, device, pid, memory, pod_uid, load)
     say(output, f"{f'process {pid}' if pid else 'nothing'} runs on {device}")
 
 

@@ -35,7 +35,9 @@ def devices_table(rows: list[Row]) -> str:
         [
             row["node"],
             row["label"],
-            f"MIG {row['profile']}" if row["profile"] else row["model"],
+            f"{'MIG' if row['placement'] else 'vNPU'} {row['profile']}"
+            if row["profile"]
+            else row["model"],
             f"{row['memory_mib']} MiB",
             "stale" if row["stale"] else row["health"].state if row["health"] else "unknown",
             f"{row['resource']} ({row['cut']})" if row["cut"] else row["resource"],
@@ -52,7 +54,10 @@ def _device_note(row: Row) -> str | None:
     health = row["health"]
     if health and health.state != "healthy":
         return f"{row['withheld'] or health.reason}; {health.next_action}"
-    return row["withheld"] or ("in MIG mode" if row["partitioned"] else None)
+    if health and health.network_reason and not row["withheld"]:
+        return f"network: {health.network_reason}"
+    split = "in MIG mode" if row["kind"] == "GPU" else "split into vNPUs"
+    return row["withheld"] or (split if row["partitioned"] else None)
 
 
 def health_table(rows: list[Row]) -> str:
@@ -64,7 +69,12 @@ def health_table(rows: list[Row]) -> str:
             "stale" if row["stale"] else row["state"],
             row["verdict"],
             age(row["since"]),
-            row["reason"],
+            "; ".join(
+                filter(
+                    None,
+                    [row["reason"], row["network_reason"] and f"network: {row['network_reason']}"],
+                )
+            ),
             row["next_action"],
             ", ".join(row["evidence"]),
         ]

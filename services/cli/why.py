@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec import structs
 
 from common.config.settings import Settings
 from common.config.values import DNS_NAME
@@ -30,10 +31,14 @@ def show_why(
         candidates = list(candidates_for(api, pod))
     except ApiError as error:
         raise Failure(f"{error}; `why` has to list pods and nodes") from error
-    with open_fleet(settings, nodes) as fleet:
-        present = chosen_nodes(fleet, nodes)
+    with open_fleet(settings) as fleet:
+        chosen_nodes(fleet, nodes)
+        present = fleet.nodes()
         views = fleet.read([presence.node for presence in present], *WHY_KEYS)
     found = explain(demand_of(pod), candidates, {p.node: Report(p, views[p.node]) for p in present})
+    found = structs.replace(
+        found, nodes={n: r for n, r in found.nodes.items() if n in (nodes or [n])}
+    )
     click.echo(as_json(found) if output == "json" else "\n".join(_lines(found)))
 
 

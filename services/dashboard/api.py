@@ -37,7 +37,11 @@ def add_routes(app: flask.Flask, fleet: Fleet) -> None:
     @app.get("/api/v1/fleet")
     def whole_fleet() -> flask.Response:
         nodes = recent.get("fleet", FLEET_SECONDS, lambda: pages.glances(fleet))
-        return reply(pages.fleet_page(nodes, _text("q"), bool(_text("trouble")), _page(200)))
+        return reply(
+            pages.fleet_page(
+                nodes, _text("q"), _text("trouble").lower() not in ("", "0", "false"), _page(200)
+            )
+        )
 
     @app.get("/api/v1/nodes/<name>")
     def one_node(name: str) -> flask.Response:

@@ -7,16 +7,17 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from common.model.device import family
+from common.health.rule import DAY
+from common.model.device import Fitting, ResetBudget, family
 from common.model.health import Health, Remedy
 from common.model.orders import Order
 from common.model.record import utc_now
 from common.store.permits import FleetCap
+from common.text import span
 from services.mig.desk import Desk, Scene
 from services.mig.orders.cordon import CORDON
 
 AUTHOR = "health"
-BUDGET_PERIOD = timedelta(days=1)
 AFTER_FAILURE = timedelta(seconds=60)
 PAUSED_SECONDS = 15.0  # between two questions to the cluster Redis
 ORDER_SECONDS = 300
@@ -29,6 +30,7 @@ class AutoReset:
         self._cap = FleetCap(settings, "resets", settings.fleet_resets_per_hour)
         self._asking: threading.Thread | None = None
         self._reported: set[str] = set()
+        self._idle_since: dict[str, float] = {}
 
     def step(self, scene: Scene) -> None:
         """It never waits for the cluster Redis."""
@@ -42,19 +44,41 @@ class AutoReset:
         self._reported &= needy.keys()
         if not needy:
             self._desk.service.warning("resets", None)
-        for gpu, health in needy.items():
-            if not self._is_ours_to_reset(gpu, scene):
+        now, idle = time.monotonic(), [gpu for gpu in needy if self._is_idle(gpu, scene)]
+        self._idle_since = {gpu: self._idle_since.get(gpu, now) for gpu in idle}
+        self._tell_of_groups([gpu for gpu in needy if gpu not in idle], scene)
+        for gpu in idle:
+            health, budget = needy[gpu], self._budget(gpu)
+            if not self._is_its_turn(gpu) or now - self._idle_since[gpu] < budget.idle_seconds:
                 continue
             if self._settings.auto_reset == "report":
                 self._report(gpu, health, scene)
-            elif len(self._recent(gpu)) >= self._settings.resets_per_day:
+            elif len(self._recent(gpu)) >= budget.times:
                 self._give_up(gpu, health)
             elif not (self._asking and self._asking.is_alive()):
                 self._asking = threading.Thread(target=self._order, args=(gpu, health), daemon=True)
                 self._asking.start()
 
-    def _is_ours_to_reset(self, gpu: str, scene: Scene) -> bool:
-        state, devices = self._desk.state, family(gpu, scene.devices)
+    def _budget(self, gpu: str) -> ResetBudget:
+        """Its vendor's, as far as the settings say nothing."""
+        settings, fittings = self._settings, self._desk.known_scene.inventory.fittings
+        daily = ResetBudget(settings.resets_per_day, DAY)
+        usual = fittings.get(gpu, Fitting()).reset_budget or daily
+        idle = (
+            usual.idle_seconds if settings.reset_after_idle is None else settings.reset_after_idle
+        )
+        return replace(daily if "resets_per_day" in settings.given else usual, idle_seconds=idle)
+
+    def _tell_of_groups(self, waiting: list[str], scene: Scene) -> None:
+        notes = [
+            f"{scene.name_of(gpu)} is reset once all {size} of its group are idle"
+            for gpu in waiting
+            if (size := len(scene.inventory.reset_with(gpu))) > 1
+        ]
+        self._desk.service.warning("reset-group", "; ".join(notes) or None)
+
+    def _is_its_turn(self, gpu: str) -> bool:
+        state = self._desk.state
         resets = [order for order in state.orders.values() if order.action == "reset"]
         if (
             state.releases
@@ -67,15 +91,26 @@ class AutoReset:
         ):
             if order.finished is None or utc_now() - order.finished < AFTER_FAILURE:
                 return False
-        in_use = {*scene.ledger.busy, *(leftover.device for leftover in scene.ledger.leftovers)}
+        return True
+
+    def _is_idle(self, gpu: str, scene: Scene) -> bool:
+        state, devices = self._desk.state, scene.reached_by_reset(gpu)
+        in_use = {
+            *(
+                id
+                for id in devices
+                if id in scene.partitions and scene.partitions[id].hides_processes
+            ),
+            *scene.ledger.busy,
+            *(leftover.device for leftover in scene.ledger.leftovers),
+        }
         known = scene.ledger.speaks_for(scene.inventory.epoch, devices)
         # Someone who has cordoned it may be examining it.
         return known and devices.isdisjoint({*in_use, *state.holds_of(CORDON)})
 
     def _recent(self, gpu: str) -> list[datetime]:
-        return [
-            at for at in self._desk.state.auto_resets.get(gpu, ()) if utc_now() - at < BUDGET_PERIOD
-        ]
+        period = timedelta(seconds=self._budget(gpu).seconds)
+        return [at for at in self._desk.state.auto_resets.get(gpu, ()) if utc_now() - at < period]
 
     def _report(self, gpu: str, health: Health, scene: Scene) -> None:
         if gpu not in self._reported:
@@ -87,9 +122,9 @@ class AutoReset:
 
     def _give_up(self, gpu: str, health: Health) -> None:
         if not health.serves:
-            reason = (
-                f"{health.reason}, and its {self._settings.resets_per_day} resets a day are spent"
-            )
+            budget = self._budget(gpu)
+            period = "a day" if budget.seconds == DAY else f"in {span(budget.seconds)}"
+            reason = f"{health.reason}, and its {budget.times} resets {period} are spent"
             remedy = Remedy(uuid.uuid4().hex, gpu, "isolate", reason)
             self._desk.update(lambda state: state.with_remedy(remedy))
 

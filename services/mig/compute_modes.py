@@ -66,7 +66,9 @@ class ComputeModes:
         desk = self._desk
         with desk.cutting, closing(Cutter(desk.service.settings)) as cutter:
             try:
-                trouble = cutter.run(SetModes(modes), lambda step: None).reason
+                trouble = cutter.run(
+                    SetModes(modes), desk.known_scene.devices, lambda step: None
+                ).reason
             except CutterLost as loss:
                 trouble = str(loss)
         self._failure = f"its compute mode cannot be set: {trouble}" if trouble else None

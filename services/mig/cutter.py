@@ -5,9 +5,10 @@ The worker writes one request to its input. It answers with a line for each step
 
 import os
 import select
+import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ import msgspec
 
 from common.config.settings import Settings
 from common.errors import UserError
-from common.hardware.backend import Backend, DriverError
-from common.hardware.detect import find_backend
+from common.hardware.backend import DriverError
+from common.hardware.detect import find_backends
+from common.hardware.drivers import Drivers
+from common.model.device import Device
 from common.model.partition import Layout
 from common.model.record import Record
 from common.process.lifetime import die_with, set_process_name
@@ -39,8 +42,8 @@ class SetModes(Record, frozen=True, tag=True):
 
 class Reset(Record, frozen=True, tag=True):
     gpu: str
-    layout: Layout
-    keeps_layout: bool
+    layouts: dict[str, Layout]  # to be made again
+    group: tuple[str, ...]
 
 
 Work = SetLayouts | SetModes | Reset
@@ -50,6 +53,8 @@ class _Request(Record, frozen=True):
     simulate: str | None
     paths: dict[str, str]
     work: Work
+    reset_seconds: float
+    vendors: dict[str, str]  # by device
 
 
 class CutterLost(Exception):
@@ -68,11 +73,19 @@ class Cutter:
             bufsize=0,
         )
 
-    def run(self, work: Work, tell: Callable[[str], None]) -> Outcome:
+    def run(
+        self, work: Work, devices: Mapping[str, Device], tell: Callable[[str], None]
+    ) -> Outcome:
         settings, process = self._settings, self._process
         assert process.stdin and process.stdout
         paths = {name: str(path) for name in _PATHS if (path := getattr(settings, name))}
-        request = _Request(settings.simulate, paths, work)
+        request = _Request(
+            settings.simulate,
+            paths,
+            work,
+            settings.ascend_reset_timeout,
+            {id: d.vendor for id, d in devices.items()},
+        )
         patience = settings.driver_timeout + RESET_SECONDS
         try:
             process.stdin.write(msgspec.json.encode(request) + b"\n")
@@ -101,48 +114,59 @@ def _say(news: str | Outcome) -> None:
 
 def _serve(request: _Request) -> Outcome:
     paths: dict[str, Any] = {name: Path(path) for name, path in request.paths.items()}
-    settings = Settings(simulate=request.simulate, **paths)
+    settings = Settings(
+        simulate=request.simulate, ascend_reset_timeout=request.reset_seconds, **paths
+    )
     become_only("cutter", settings.state_dir)
-    backend = find_backend(settings)
-    work = request.work
+    drivers, work = (
+        Drivers(find_backends(settings, set(request.vendors.values())), request.vendors),
+        request.work,
+    )
     if isinstance(work, Reset):
-        return _reset(backend, work)
-    backend.open()
+        return _reset(drivers, work)
     if isinstance(work, SetModes):
-        return _set_modes(backend, work)
+        return _set_modes(drivers, work)
     if work.undo_because:
-        return undo(backend, work.changes, work.undo_because, _say)
-    return carry_out(backend, work.changes, _say)
+        return undo(drivers, work.changes, work.undo_because, _say)
+    return carry_out(drivers, work.changes, _say)
 
 
-def _reset(backend: Backend, work: Reset) -> Outcome:
+def _reset(drivers: Drivers, work: Reset) -> Outcome:
     try:
-        backend.reset(work.gpu)
+        drivers.unopened(work.gpu).reset(work.gpu, work.group, _say)
     except DriverError as error:
         return Outcome("undone", str(error.trouble))
     _say("restore")
-    backend.open()
-    if not work.keeps_layout:
-        return Outcome("changed")
-    change = Change(backend.partitioning(work.gpu).layout, work.layout, spared=())
-    outcome = carry_out(backend, {work.gpu: change}, _say)
+    drivers.of(work.gpu)
+    changes = {
+        gpu: Change(drivers.partitioning(gpu).layout, layout, spared=())
+        for gpu, layout in work.layouts.items()
+    }
+    outcome = carry_out(drivers, changes, _say)
     return outcome if outcome.kind == "changed" else Outcome("stuck", outcome.reason)
 
 
-def _set_modes(backend: Backend, work: SetModes) -> Outcome:
+def _set_modes(drivers: Drivers, work: SetModes) -> Outcome:
     outcome = Outcome("changed")
     for gpu, exclusive in work.exclusive.items():
         try:
-            backend.set_exclusive(gpu, exclusive)
+            drivers.of(gpu).set_exclusive(gpu, exclusive)
         except DriverError as error:  # go on: one bad GPU must not keep the others out
             outcome = Outcome("stuck", str(error.trouble))
     return outcome
 
 
-if __name__ == "__main__":
-    die_with(int(sys.argv[1]))
+def main(parent: int) -> None:
+    die_with(parent)
     set_process_name("mgpu-cutter")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the pipes close a moment before we are killed
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return
     try:
-        _say(_serve(msgspec.json.decode(sys.stdin.buffer.readline(), type=_Request)))
+        _say(_serve(msgspec.json.decode(line, type=_Request)))
     except (DriverError, UserError) as failure:
         _say(Outcome("stuck", f"cannot open the driver: {failure}"))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -40,7 +40,12 @@ class Scene:
         return all(hold.id in self.advertised.holds_seen for hold in holds)
 
     def name_of(self, device: str) -> str:
-        return f"GPU {self.devices[device].label if device in self.devices else device}"
+        return self.devices[device].title if device in self.devices else f"GPU {device}"
+
+    def reached_by_reset(self, gpu: str) -> set[str]:
+        return {
+            id for member in self.inventory.reset_with(gpu) for id in family(member, self.devices)
+        }
 
 
 class Desk:

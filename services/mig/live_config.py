@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from common.config.foreign.huawei import beside_npus
 from common.config.shelf import CONFIG_LABEL, Config, Shelf
-from common.config.sources import Reader, files_of, without_file
+from common.config.sources import Reader, stamp_of, without_file
 from common.errors import UserError
 from common.model.pools import Pool
 from common.placement.cuts import require_fit
@@ -23,7 +23,7 @@ class LiveConfig:
         self._desk = desk
         self._settings = desk.service.settings
         self._started = time.monotonic()
-        self._read_as = self._seen_as = _stamp(self._settings.config)
+        self._read_as = self._seen_as = stamp_of(self._settings.config)
         self._seen_at = 0.0
         self._source = self._read()
         self._refusal: str | None = None
@@ -55,7 +55,7 @@ class LiveConfig:
         return pools
 
     def _follow_source(self) -> Shelf | UserError | None:
-        stamp, now = _stamp(self._settings.config), time.monotonic()
+        stamp, now = stamp_of(self._settings.config), time.monotonic()
         if stamp != self._seen_as:
             self._seen_as, self._seen_at = stamp, now
         elif self.is_changing and now - self._seen_at >= STILL_SECONDS:
@@ -77,8 +77,9 @@ class LiveConfig:
         desk, state = self._desk, self._desk.state
         if isinstance(source, UserError):
             raise source.with_traceback(None)
-        name, config = self._choose(source, scene)
-        pools = config.pools or self._choose(None, scene)[1].pools
+        name, config = self._choose(source)
+        usual = without_file(self._settings, scene.inventory.default_resource).pools
+        pools = beside_npus(config.pools, usual, scene.devices.values(), self._settings)
         if (name, pools, config.health) != (state.config_name, state.pools, state.health_rules):
             require_fit(pools, scene.devices.values())
             desk.update(
@@ -90,9 +91,9 @@ class LiveConfig:
                 desk.service.event("ConfigChanged", f"the config is now {name or 'a new one'}")
         desk.service.warning("translation", "; ".join(config.notes[:10]) or None)
 
-    def _choose(self, shelf: Shelf | None, scene: Scene) -> tuple[str | None, Config]:
+    def _choose(self, shelf: Shelf | None) -> tuple[str | None, Config]:
         if shelf is None:
-            return None, without_file(self._settings, scene.inventory.default_resource)
+            return None, Config(())
         name = shelf.name_for(self._desk.state.config_label, self._settings.default_config)
         return name if shelf.follows_label else None, shelf.get(name)
 
@@ -113,13 +114,3 @@ class LiveConfig:
         idle = [p.resource for p in pools if p.devices and not any(map(p.picks, devices))]
         message = f"the config picks no device of this node for {', '.join(idle[:20])}"
         self._desk.service.warning("pools", message if idle and devices else None)
-
-
-def _stamp(path: Path | None) -> object:
-    """Differs after any edit, and after the kubelet has swapped a ConfigMap's files."""
-    try:
-        files = [] if path is None else files_of(path) if path.is_dir() else [path]
-        stats = ((file.name, file.stat()) for file in files)
-        return [(name, stat.st_ino, stat.st_ctime_ns, stat.st_size) for name, stat in stats]
-    except (OSError, UserError) as error:
-        return str(error)

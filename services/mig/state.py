@@ -30,6 +30,11 @@ class Resetting(Record, frozen=True):
     gpu: str
     layout: Layout  # to be made again
     keeps_layout: bool = True  # not if the reset is to bring a pending MIG mode about
+    mates: dict[str, Layout] = {}  # the others that it reaches
+
+    @property
+    def group(self) -> tuple[str, ...]:
+        return self.gpu, *self.mates
 
 
 class WorkerState(Record, frozen=True):

@@ -136,7 +136,7 @@ class Calls:
             self._mps.probe(lot.device.id)
         except DriverError as error:
             return (
-                f"the MPS daemon of GPU {lot.device.label} does not answer ({error}), so the "
+                f"the MPS daemon of {lot.device.title} does not answer ({error}), so the "
                 "container would have no limits; it starts once the mps service is back"
             )
         return None

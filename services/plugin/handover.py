@@ -6,9 +6,11 @@ from typing import Any
 
 from common.config.settings import Settings
 from common.hardware.backend import Mps
-from common.model.device import Device, Inventory, cdi_kind
+from common.model.device import Device, Fitting, Inventory, cdi_kind
 from common.model.mps import MpsShare
 from services.plugin.refusals import Portion
+
+_PLAIN = Fitting()
 
 
 def short_name(resource: str) -> str:
@@ -24,22 +26,39 @@ class Handover:
         self._cdi_prefix = settings.cdi_prefix
         self._annotation = f"cdi.k8s.io/{short_name(resource)}"
         self._uses_cdi = not self._strategies.isdisjoint(("cdi-cri", "cdi-annotations"))
-        only_cdi = self._strategies.isdisjoint(("envvar", "volume-mounts"))
-        self._passes_nodes = settings.pass_device_specs and not only_cdi  # specs have the nodes
+        self._only_cdi = self._strategies.isdisjoint(("envvar", "volume-mounts"))
+        self._passes_nodes = settings.pass_device_specs
 
     def fill(self, response: Any, devices: Sequence[Device], inventory: Inventory) -> None:
-        runtime = inventory.runtime
-        names = [device.label if self._by_index else device.id for device in devices]
-        if "volume-mounts" in self._strategies:
+        for vendor in dict.fromkeys(device.vendor for device in devices):
+            self._fill_runtime(response, [d for d in devices if d.vendor == vendor], inventory)
+        if self._uses_cdi:
+            self._fill_cdi(response, devices)
+
+    def _fill_runtime(self, response: Any, devices: Sequence[Device], inventory: Inventory) -> None:
+        if self._only_cdi:  # the specs have it all
+            return
+        runtime = inventory.runtime_of(devices[0].vendor)
+        fittings = [inventory.fittings.get(device.id, _PLAIN) for device in devices]
+        names = [
+            fitting.name or (device.label if self._by_index else device.id)
+            for device, fitting in zip(devices, fittings, strict=True)
+        ]
+        if "volume-mounts" in self._strategies and runtime.mount_folder:
             response.envs[runtime.visible_variable] = runtime.mount_folder
             for name in names:
                 path = f"{runtime.mount_folder}/{name}"
                 response.mounts.add(host_path="/dev/null", container_path=path)
-        elif "envvar" in self._strategies:
+        elif runtime.visible_variable:
             response.envs[runtime.visible_variable] = ",".join(names)
-        if self._uses_cdi:
-            self._fill_cdi(response, devices)
-        if self._passes_nodes:
+            for fitting in fittings:
+                for name, value in fitting.environment.items():
+                    response.envs[name] = value
+        for mount in runtime.mounts:
+            response.mounts.add(
+                host_path=mount.host_path, container_path=mount.path, read_only=True
+            )
+        if not runtime.visible_variable or (self._passes_nodes and not runtime.gives_nodes):
             nodes = {node.path: node.host_path for node in runtime.shared_nodes}
             for device in devices:
                 for node in inventory.nodes.get(device.id, ()):
@@ -50,7 +69,9 @@ class Handover:
 
     def fill_none(self, response: Any, inventory: Inventory) -> None:
         """Not even what the image asks for by itself."""
-        response.envs[inventory.runtime.visible_variable] = "void"
+        for runtime in (inventory.runtime, *inventory.other_runtimes.values()):
+            if runtime.visible_variable:
+                response.envs[runtime.visible_variable] = runtime.no_device
 
     def fill_shares(self, response: Any, portions: Sequence[Portion]) -> None:
         for (device, cut, terms, *_), units in portions:

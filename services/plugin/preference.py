@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from common.model.health import Health
+from common.placement.rings import in_rings
 from common.placement.shared import Stock, on_one_device, one_by_one
 from common.placement.topology import best_connected
 from services.plugin.offer import Lot, Offer
@@ -16,11 +18,13 @@ class _FreeUnits:
         self._text = "\n" + ":\n".join(units) + ":"
 
     def count(self, lot: Lot) -> int:
-        return self._text.count(f"\n{lot.cut.stem(lot.device.id)}:")
+        end = ":" if lot.cut.mode == "exclusive" else ""
+        return self._text.count(f"\n{lot.cut.prefix(lot.device.id)}{end}")
 
     def take(self, lot: Lot, count: int) -> list[str]:
-        stem = re.escape(lot.cut.stem(lot.device.id))
-        return re.findall(rf"\n({stem}(?::[0-9]+)?):", self._text)[:count]
+        number = "" if lot.cut.mode == "exclusive" else "[0-9]+"
+        prefix = re.escape(lot.cut.prefix(lot.device.id))
+        return re.findall(rf"\n({prefix}{number}):", self._text)[:count]
 
 
 def prefer(
@@ -28,7 +32,9 @@ def prefer(
 ) -> list[str]:
     # In our order, since the kubelet's varies; and without units that it has yet to withdraw.
     lots = {id: lot for id, lot in offer.lots.get(resource, {}).items() if lot.serves}
-    degraded = {id for id in lots if offer.inputs.health[id].state == "degraded"}
+    degraded = {
+        id for id, lot in lots.items() if _is_last_choice(lot, offer.inputs.health[id], size)
+    }
     if degraded:
         sound = {id: lot for id, lot in lots.items() if id not in degraded}
         chosen = _among(offer, sound, available, required, size)
@@ -41,6 +47,11 @@ def prefer(
     return _among(offer, lots, available, required, size)
 
 
+def _is_last_choice(lot: Lot, health: Health, size: int) -> bool:
+    would_be_refused = lot.cut.one_per_container and size > 1
+    return health.state == "degraded" or health.network == "unhealthy" or would_be_refused
+
+
 def _among(
     offer: Offer,
     lots: Mapping[str, Lot],
@@ -50,7 +61,9 @@ def _among(
 ) -> list[str]:
     if all(lot.cut.mode == "exclusive" for lot in lots.values()):
         offered = set(available)
-        return best_connected([id for id in lots if id in offered], required, size, offer.links)
+        free_ids, fittings = [id for id in lots if id in offered], offer.inputs.inventory.fittings
+        chosen = in_rings(free_ids, required, size, fittings) if fittings else None
+        return chosen or best_connected(free_ids, required, size, offer.links)
 
     free = _FreeUnits(set(available).difference(required) if required else available)
     bound = Counter(map(offer.device_of, required))

@@ -50,5 +50,5 @@ def why_not_yet(offer: Offer, portion: Portion) -> str | None:
     device = portion.lot.device
     served = offer.inputs.mps_clients.get(device.id, ())[: device.mps_clients]
     if len(served) == device.mps_clients and set(served).isdisjoint(portion.units):
-        return f"GPU {device.label} has all {len(served)} clients that MPS serves; one must end"
+        return f"{device.title} has all {len(served)} clients that MPS serves; one must end"
     return None

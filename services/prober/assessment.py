@@ -6,7 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from common.hardware.backend import Card
+from common.hardware.backend import Card, Signs
 from common.health import policy
 from common.health.policy import History, Isolation
 from common.health.rule import NEXT_ACTIONS
@@ -21,6 +21,7 @@ MISSING = Trouble("", "", "missing")
 
 def take_remedies(survey: Survey, remedies: Sequence[Remedy], rules: Rulebook) -> Survey:
     histories, cards, absent = dict(survey.histories), dict(survey.cards), dict(survey.absent)
+    networks = dict(survey.networks)
     for remedy in (remedy for remedy in remedies if remedy.id not in survey.remedies):
         target = remedy.device
         if remedy.kind == "isolate":
@@ -34,9 +35,13 @@ def take_remedies(survey: Survey, remedies: Sequence[Remedy], rules: Rulebook) -
             histories[id] = cured if remedy.kind == "reset" else History()
         if target in cards and remedy.kind == "clear":
             cards[target] = replace(cards[target], peaks={})
+        if remedy.kind == "clear":
+            networks.pop(target, None)
         absent.pop(target, None)
     done = tuple(remedy.id for remedy in remedies)
-    return replace(survey, histories=histories, cards=cards, absent=absent, remedies=done)
+    return replace(
+        survey, histories=histories, cards=cards, absent=absent, remedies=done, networks=networks
+    )
 
 
 def update(survey: Survey, sighting: Sighting, rules: Rulebook, now: datetime) -> Survey:
@@ -49,13 +54,28 @@ def update(survey: Survey, sighting: Sighting, rules: Rulebook, now: datetime) -
     histories = {id: history for id, history in assessor.histories.items() if history != History()}
     parents = survey.parents | {d.id: uuid for uuid, c in cards.items() for d in c.devices[1:]}
     return replace(
-        survey,
+        _with_switch(survey, sighting.switch, rules, now),
         cards=cards,
+        networks={id: history for id, history in assessor.networks.items() if history != History()},
         links=_merged(survey.links, sighting.links or {}),
         histories=histories,
         parents={id: parent for id, parent in parents.items() if id in histories},
         absent=_still_absent(survey, sighting, now),
     )
+
+
+def _with_switch(
+    survey: Survey, signs: Signs | Trouble | None, rules: Rulebook, now: datetime
+) -> Survey:
+    if signs is None:
+        return survey
+    history = survey.switch_history
+    if isinstance(signs, Trouble):
+        health = Health("unknown", now, f"it cannot be asked: {signs.reason}", signs.next_action)
+    else:
+        history = policy.observe(history, {}, _graded(signs.conditions, signs, rules), rules, now)
+        health = policy.judge(history, rules, now)
+    return replace(survey, switch_history=history, switch=_continuing(survey.switch, health))
 
 
 def unidentified(survey: Survey, sighting: Sighting) -> dict[int, Trouble]:
@@ -68,6 +88,7 @@ def unidentified(survey: Survey, sighting: Sighting) -> dict[int, Trouble]:
 class _Assessor:
     def __init__(self, survey: Survey, sighting: Sighting, rules: Rulebook, now: datetime) -> None:
         self.histories = dict(survey.histories)
+        self.networks = dict(survey.networks)
         self._survey = survey
         self._before = survey.health()
         self._sighting = sighting
@@ -82,6 +103,7 @@ class _Assessor:
             known = known or KnownCard(card.devices, card.nodes, Health("healthy", self._now))
             recovered = known.driver_asked and card.signs.needs_recovery is False
             known, rises, conditions = _taken_in(known, card)
+            conditions = _graded(conditions, card.signs, self._rules)
         assert known
         if card is None and (silence := _why_silent(known, self._sighting)):
             asked = known.driver_asked or silence.signal in ("lost", "recovery-reset")
@@ -104,7 +126,20 @@ class _Assessor:
         own = self._judge(gpu, known.trouble)
         theirs = ((id, self._judge(id, None)) for id in instances)
         worse = {id: health for id, health in theirs if _weight(health) > _weight(own)}
-        return replace(known, health=own, instance_health=worse)
+        return replace(known, health=self._with_network(gpu, own, card), instance_health=worse)
+
+    def _with_network(self, device: str, health: Health, card: Card | None) -> Health:
+        """Its port has a history of its own, and no say in whether it serves."""
+        conditions = card.signs.network if card else None
+        if conditions is None and not self._before.get(device, health).network:
+            return health
+        history = self.networks.get(device, History())
+        history = self.networks[device] = policy.observe(
+            history, {}, conditions, self._rules, self._now
+        )
+        port = policy.judge(history, self._rules, self._now)
+        state = "healthy" if port.state == "healthy" else "unhealthy"
+        return replace(health, network=state, network_reason=port.reason)
 
     def _events_of(self, device: str) -> Counter[str]:
         signals = self._sighting.signals.items()
@@ -120,22 +155,28 @@ class _Assessor:
         self.histories[device] = policy.observe(history, events, conditions, self._rules, self._now)
 
     def _bury_instances(self, gpu: str, living: Sequence[str]) -> None:
-        """An instance's history ends with it, but an isolation passes to its GPU."""
+        """What only a reset or a person can end passes from an instance to its GPU."""
         for id, parent in self._survey.parents.items():
-            gone = parent == gpu and id not in living
-            if gone and (isolation := self.histories.pop(id, History()).isolation):
-                self.histories[gpu] = policy.isolated(self.histories.get(gpu, History()), isolation)
+            if parent == gpu and id not in living and (gone := self.histories.pop(id, None)):
+                self.histories[gpu] = policy.inherited(
+                    self.histories.get(gpu, History()), gone, self._rules
+                )
 
     def _judge(self, device: str, trouble: Trouble | None) -> Health:
         health = policy.judge(self.histories[device], self._rules, self._now)
         if trouble and health.runs_work:
             health = Health("unhealthy", self._now, trouble.reason, trouble.next_action)
-        before = self._before.get(device)
-        return (
-            replace(health, since=before.since)
-            if before and before.state == health.state
-            else health
-        )
+        return _continuing(self._before.get(device), health)
+
+
+def _continuing(before: Health | None, health: Health) -> Health:
+    return (
+        replace(health, since=before.since) if before and before.state == health.state else health
+    )
+
+
+def _graded(conditions: dict[str, str], signs: Signs, rules: Rulebook) -> dict[str, str]:
+    return {rules.graded(code, code in signs.grave): detail for code, detail in conditions.items()}
 
 
 def _taken_in(known: KnownCard, card: Card) -> tuple[KnownCard, Counter[str], dict[str, str]]:
@@ -146,7 +187,12 @@ def _taken_in(known: KnownCard, card: Card) -> tuple[KnownCard, Counter[str], di
     fallen = {code: "" for code, level in signs.gauges.items() if level < peaks[code]}
     asked = known.driver_asked if signs.needs_recovery is None else signs.needs_recovery
     seen = KnownCard(
-        card.devices, card.nodes, known.health, partitioning=card.partitioning, traits=card.traits
+        card.devices,
+        card.nodes,
+        known.health,
+        partitioning=card.partitioning,
+        traits=card.traits,
+        fittings=card.fittings,
     )
     seen = replace(seen, driver_asked=asked, counters=known.counters | signs.counters, peaks=peaks)
     return seen, rises, signs.conditions | fallen
@@ -158,8 +204,10 @@ def _weight(health: Health) -> tuple[bool, int]:
 
 def _why_silent(known: KnownCard, sighting: Sighting) -> Trouble | None:
     """None while its answer may yet come."""
-    if sighting.cards is None:
-        return sighting.trouble and replace(sighting.trouble, signal=None)  # the driver's, not its
+    vendor = known.devices[0].vendor
+    if sighting.cards is None or vendor in sighting.outages:
+        trouble = sighting.outages.get(vendor, sighting.trouble)
+        return trouble and replace(trouble, signal=None)  # the driver's, not its
     answer = sighting.cards.get(known.devices[0].index)
     if isinstance(answer, Trouble):
         return answer
@@ -172,7 +220,11 @@ def _still_absent(survey: Survey, sighting: Sighting, now: datetime) -> dict[str
     names = {name for gpu in present for name in (gpu.id, gpu.pci_address) if name}
     all_answered = sighting.cards is not None and None not in sighting.cards.values()
     return {
-        id: replace(absentee, since=absentee.since or (now if all_answered else None))
+        id: replace(
+            absentee,
+            since=absentee.since
+            or (now if all_answered and absentee.device.vendor not in sighting.outages else None),
+        )
         for id, absentee in survey.absent.items()
         if names.isdisjoint((id, absentee.device.pci_address))
     }

@@ -5,11 +5,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from common.hardware.backend import Backend, Card, DriverError, StaleLibrary
+from common.hardware.backend import SWITCH, Backend, Card, DriverError, Signs, StaleLibrary
 from common.model.health import Signal, Trouble
 from services.prober.probe import Probe
 
@@ -32,10 +32,33 @@ class Sighting:
     links: Links | None
     signals: Mapping[Signal, int]  # since the last look, and how often
     recovered: frozenset[str] = frozenset()  # the driver withdrew its call for a reset
+    # Of a node with several vendors: those whose driver has not answered, and why.
+    outages: Mapping[str, Trouble | None] = field(default_factory=dict)
+    switch: Signs | Trouble | None = None
 
     @property
     def answered(self) -> list[Card]:
         return [card for card in (self.cards or {}).values() if isinstance(card, Card)]
+
+
+def combined(sightings: Mapping[str, Sighting]) -> Sighting:
+    """By vendor. Trouble with one's driver hides nothing of the other's."""
+    every = list(sightings.values())
+    up = [sighting for sighting in every if sighting.cards is not None]
+    trouble = next((sighting.trouble for sighting in every if sighting.trouble), None)
+    if not up:
+        return Sighting(None, trouble, None, None, {})
+    has_links = all(sighting.links is not None for sighting in up)
+    return Sighting(
+        ", ".join(sighting.version or "" for sighting in up),
+        trouble,
+        {index: card for sighting in up for index, card in (sighting.cards or {}).items()},
+        {id: row for s in up for id, row in (s.links or {}).items()} if has_links else None,
+        {signal: count for sighting in up for signal, count in sighting.signals.items()},
+        frozenset().union(*(sighting.recovered for sighting in up)),
+        {vendor: s.trouble for vendor, s in sightings.items() if s.cards is None},
+        next((sighting.switch for sighting in up if sighting.switch), None),
+    )
 
 
 class DriverWatch:
@@ -46,25 +69,29 @@ class DriverWatch:
         self._notify = notify
         self._cards: dict[int, Probe[Card]] = {}
         self._links: Probe[tuple[frozenset[str], Links]] | None = None
+        self._switch: Probe[Signs | None] | None = None
         self._signals: Counter[Signal] = Counter()  # counted, so that a storm takes no memory
         self._counting = threading.Lock()
         self._last_signal: dict[int, tuple[float, bool]] = {}  # when, and whether it was a fault
         self._recovered: dict[int, tuple[str, float]] = {}
         self._told_recovered: dict[int, float] = {}
-        self._driver = Probe(self._open_and_count, DRIVER_SECONDS, timeout, self._notify_if_new)
+        self._driver = Probe(self._open_and_list, DRIVER_SECONDS, timeout, self._notify_if_new)
 
     @property
     def library_is_stale(self) -> bool:
         return isinstance(self._driver.result(), StaleLibrary)
 
     def look(self) -> Sighting:
-        count = self._driver.result()
-        if not isinstance(count, int):
-            return Sighting(None, count.trouble if count else None, None, None, {})
-        for index in range(len(self._cards), count):
+        indices = self._driver.result()
+        if not isinstance(indices, list):
+            return Sighting(None, indices.trouble if indices else None, None, None, {})
+        self._switch = self._switch or Probe(
+            self._backend.switch_signs, CARD_SECONDS, self._timeout, self._notify_if_new
+        )
+        for index in (index for index in indices if index not in self._cards):
             inspect = functools.partial(self._inspect, index)
             self._cards[index] = Probe(inspect, CARD_SECONDS, self._timeout, self._card_seen)
-        answers = {index: self._cards[index].result() for index in range(count)}
+        answers = {index: self._cards[index].result() for index in indices}
         cards = {i: a.trouble if isinstance(a, DriverError) else a for i, a in answers.items()}
         links = None if None in cards.values() else self._current_links()
         with self._counting:
@@ -74,20 +101,27 @@ class DriverWatch:
                 if self._last_signal[index][0] == signalled != self._told_recovered.get(index):
                     self._told_recovered[index] = signalled
                     recovered.add(uuid)
-        return Sighting(self.version, None, cards, links, signals, frozenset(recovered))
+        told = self._switch.result()
+        switch = told.trouble if isinstance(told, DriverError) else told
+        return Sighting(self.version, None, cards, links, signals, frozenset(recovered), {}, switch)
 
     def has_looked_since(self, moment: float) -> bool:
         return bool(self._cards) and all(p.is_current(moment) for p in self._cards.values())
+
+    @property
+    def is_out(self) -> bool:
+        return isinstance(self._driver.result(), DriverError)
 
     def look_again(self) -> None:
         for probe in list(self._cards.values()):
             probe.nudge()
 
-    def _open_and_count(self) -> int:
+    def _open_and_list(self) -> list[int]:
         if self.version is None:
             self.version = self._backend.open()
+            self._backend.listen()
             threading.Thread(target=self._follow_signals, daemon=True).start()
-        return self._backend.count()
+        return list(self._backend.indices())
 
     def _inspect(self, index: int) -> Card:
         # A reset may come so fast that we never see the driver ask for it. The change still shows.
@@ -138,6 +172,8 @@ class DriverWatch:
                 woken.clear()
                 continue
             (index, signals), now = news, time.monotonic()
+            if index == SWITCH and self._switch:
+                self._switch.nudge()
             with self._counting:
                 self._signals.update(signals)
                 if not any(signal.code == RECOVERY_NEWS for signal in signals):

@@ -23,6 +23,7 @@ class News:
         self._of_the_driver(after, sighting)
         self._of_devices(before, after)
         self._of_health(before, after)
+        self._of_networks(before, after)
         self._of_harmless_signals(after, sighting, rules)
 
     def _of_the_driver(self, survey: Survey, sighting: Sighting) -> None:
@@ -44,7 +45,7 @@ class News:
     def _of_devices(self, before: Survey, after: Survey) -> None:
         old, new = before.devices(), after.devices()
         for id, device in (old | new).items():
-            name = f"GPU {device.label} ({device.profile or device.model})"
+            name = f"{device.title} ({device.profile or device.model})"
             if id not in old:
                 self._service.event("DeviceFound", f"found {name}", device=id)
             elif id not in new:
@@ -63,7 +64,7 @@ class News:
                 continue
             if device.parent and id not in own:
                 continue
-            name, why = f"GPU {device.label}", f"{health.reason}; {health.next_action}"
+            name, why = device.title, f"{health.reason}; {health.next_action}"
             if health.state == "healthy":
                 self._service.event("DeviceHealthy", f"{name} is healthy again", device=id)
             elif health.serves:
@@ -76,6 +77,24 @@ class News:
                     "DeviceUnhealthy", f"{name} is {fate}: {why}", "warning", device=id
                 )
 
+    def _of_networks(self, before: Survey, after: Survey) -> None:
+        for id, card in after.cards.items():
+            was = before.cards[id].health.network if id in before.cards else None
+            name, health = card.devices[0].title, card.health
+            if health.network == "unhealthy" != was:
+                message = f"{name} has a network fault, and still serves: {health.network_reason}"
+                self._service.event("NetworkUnhealthy", message, "warning", device=id)
+            elif (was, health.network) == ("unhealthy", "healthy"):
+                self._service.event("NetworkHealthy", f"the network of {name} is back", device=id)
+        reason, old = (survey.switch.reason if survey.switch else "" for survey in (after, before))
+        if after.switch and reason != old:
+            if reason:
+                self._service.event("SwitchUnhealthy", f"the switch: {reason}", "warning")
+            else:
+                self._service.event("SwitchHealthy", "the switch is healthy again")
+        advice = after.switch and reason and f"the switch: {reason}; {after.switch.next_action}"
+        self._service.warning("switch", advice or None)
+
     def _of_harmless_signals(self, survey: Survey, sighting: Sighting, rules: Rulebook) -> None:
         now, devices = time.monotonic(), survey.devices()
         self._told_at = {s: at for s, at in self._told_at.items() if now - at < REPEAT_SECONDS}
@@ -87,6 +106,6 @@ class News:
             if signal.device in devices:
                 what = rules.describe(signal.code) + (f", {count} times" if count > 1 else "")
                 whose = "an application's own fault, so " if rules[signal.code].application else ""
-                name = f"GPU {devices[signal.device].label}"
+                name = devices[signal.device].title
                 message = f"{name} reported {what}; {whose}it stays in service"
                 self._service.event("DeviceError", message, device=signal.device)

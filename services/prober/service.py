@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from common.config.limits import require_writable_folder
 from common.config.settings import Settings
-from common.hardware.detect import find_backend, find_host
+from common.hardware.detect import find_backends, find_host, find_vendors
 from common.health.rulebook import Rulebook
 from common.model.device import Epoch, Inventory
 from common.model.holds import Holds
@@ -15,7 +15,8 @@ from common.process.service import FreshProcessNeeded, Service
 from common.statefile import StateFile
 from common.store import keys
 from services.prober.assessment import take_remedies, update
-from services.prober.driver import DriverWatch, Sighting
+from services.prober.driver import DriverWatch, Sighting, combined
+from services.prober.fault_files import FaultFiles
 from services.prober.host_setup import HostSetup
 from services.prober.news import News
 from services.prober.survey import Survey, carry_over
@@ -39,28 +40,42 @@ class Prober:
         self._service = service
         self._opened = self._recut = 0.0
         self._host = find_host(service.settings)
-        self._backend = find_backend(service.settings)
-        self._setup = HostSetup(service, self._backend, self._host)
         self._file = StateFile(service.settings.state_dir / "prober.json", Survey)
-        self._news = News(service)
         saved = service.load(self._file)
+        # A vendor whose driver has gone is still awaited, until the next boot.
+        known = (
+            saved.devices().values() if saved and saved.epoch.boot == self._host.boot_id() else ()
+        )
+        self._found = find_vendors(service.settings)
+        vendors = {device.vendor for device in known}
+        self._backends = find_backends(service.settings, vendors | self._found)
+        self._setup = HostSetup(service, self._backends, self._host)
+        self._news = News(service)
+        self._fault_files = FaultFiles(service)
         self._survey = carry_over(saved, self._epoch(), self._rules(saved), utc_now())
         self._holds: Holds | None = None
-        self._driver: DriverWatch | None = None
+        self._drivers: dict[str, DriverWatch] = {}
 
     def step(self) -> float | None:
-        if self._epoch() != self._survey.epoch:
+        if (
+            self._epoch() != self._survey.epoch
+            or find_vendors(self._service.settings) != self._found
+        ):
             raise FreshProcessNeeded("the driver was loaded or unloaded")
+        self._fault_files.follow()
         try:
             self._follow_worker()
         finally:  # without Redis too, so that faults are noted while it is away
             sighting = self._look()
         waited = time.monotonic() - self._opened > FIRST_ANSWERS_SECONDS
-        if self._driver and sighting.links is None and sighting.trouble is None and not waited:
+        is_opening = None in sighting.outages.values() or (
+            sighting.links is None and not sighting.trouble
+        )
+        if self._drivers and is_opening and not waited:
             return 0.1
         self._publish(sighting)
         return (
-            0.02 if self._driver and sighting.cards and self._recut != self._wanted_recut else None
+            0.02 if self._drivers and sighting.cards and self._recut != self._wanted_recut else None
         )
 
     @property
@@ -69,7 +84,12 @@ class Prober:
 
     def _rules(self, survey: Survey | None) -> Rulebook:
         settings, changes = self._service.settings, survey.rule_changes if survey else None
-        return Rulebook(changes, settings.disable_healthchecks, settings.enable_healthchecks)
+        return Rulebook(
+            changes,
+            settings.disable_healthchecks,
+            settings.enable_healthchecks,
+            self._fault_files.rules,
+        )
 
     def _follow_worker(self) -> None:
         view = self._service.store.read(keys.HOLDS, keys.APPLIED)
@@ -77,43 +97,52 @@ class Prober:
         if applied:
             self._survey = replace(self._survey, rule_changes=applied.health_rules)
         if holds and holds.is_news(self._holds, self._survey.epoch.boot):
-            if self._driver and holds.recut != self._wanted_recut:
-                self._driver.look_again()
+            for driver in self._drivers.values() if holds.recut != self._wanted_recut else ():
+                driver.look_again()
             self._holds, self._survey = holds, replace(self._survey, lease=holds.lease)
 
     def _look(self) -> Sighting:
         sighting = Sighting(None, None, None, None, {})
-        if self._driver is None and self._survey.lease is None:
+        if not self._drivers and self._survey.lease is None:
             timeout, self._opened = self._service.settings.driver_timeout, time.monotonic()
-            self._driver = DriverWatch(self._backend, timeout, self._service.wake)
-        if self._driver:
-            if self._driver.has_looked_since(
-                self._wanted_recut
-            ):  # asked first: look() is then as new
+            wake = self._service.wake
+            self._drivers = {b.vendor: DriverWatch(b, timeout, wake) for b in self._backends}
+        if self._drivers:
+            up = [driver for driver in self._drivers.values() if not driver.is_out]
+            # Asked first, so that the sighting is as new.
+            if up and all(driver.has_looked_since(self._wanted_recut) for driver in up):
                 self._recut = self._wanted_recut
-            sighting = self._driver.look()
+            sighting = combined({vendor: driver.look() for vendor, driver in self._drivers.items()})
         before, rules = self._survey, self._rules(self._survey)
         remedied = take_remedies(before, self._holds.remedies, rules) if self._holds else before
         self._survey = update(remedied, sighting, rules, utc_now())
         self._service.save(self._file, self._survey)
         self._news.tell(before, self._survey, sighting, rules)
-        if self._driver and self._survey.lease:
+        if self._drivers and self._survey.lease:
             # Only a new process is sure to have neither the library nor a call into it.
             raise FreshProcessNeeded("the driver is to be released")
-        stale = self._driver and self._driver.library_is_stale
+        stale = any(driver.library_is_stale for driver in self._drivers.values())
         if stale and time.monotonic() - self._opened > STALE_LIBRARY_SECONDS:
-            raise FreshProcessNeeded("the driver's library does not match its kernel module")
+            raise FreshProcessNeeded("the driver's library has to be loaded anew")
         return sighting
 
+    def _versions(self) -> dict[str, str]:
+        return {
+            vendor: d.version for vendor, d in self._drivers.items() if d.version and not d.is_out
+        }
+
     def _epoch(self) -> Epoch:
-        return Epoch(self._host.boot_id(), self._backend.driver_load())
+        return Epoch(self._host.boot_id(), "+".join(b.driver_load() for b in self._backends))
 
     def _publish(self, sighting: Sighting) -> None:
         survey, devices = self._survey, self._survey.devices()
         inventory = Inventory(
             epoch=survey.epoch,
-            default_resource=self._backend.default_resource,
-            runtime=self._backend.runtime(),
+            default_resource=self._backends[0].default_resource,
+            runtime=self._backends[0].runtime(),
+            other_runtimes={backend.vendor: backend.runtime() for backend in self._backends[1:]},
+            fittings=survey.fittings(),
+            switch=survey.switch,
             driver_version=sighting.version,
             lease=survey.lease,
             recut=self._recut,
@@ -121,7 +150,9 @@ class Prober:
             nodes={id: nodes for card in survey.cards.values() for id, nodes in card.nodes.items()},
             links=survey.links,
         )
-        inventory = replace(inventory, unprepared=self._setup.keep(devices, inventory))
+        inventory = replace(
+            inventory, unprepared=self._setup.keep(devices, inventory, self._versions())
+        )
         cards = sighting.answered
         self._service.store.publish(
             keys.INVENTORY.holding(inventory),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from common.health import policy
 from common.health.policy import History
 from common.health.rulebook import Rulebook
-from common.model.device import Device, DeviceNode, Epoch, Traits
+from common.model.device import Device, DeviceNode, Epoch, Fitting, Traits
 from common.model.health import Health, RuleChange, Trouble
 from common.model.partition import Partitioning
 from common.model.record import Record
@@ -36,6 +36,7 @@ class KnownCard(Record, frozen=True):
     counters: dict[str, int] = {}
     peaks: dict[str, int] = {}
     traits: dict[str, Traits] = {}
+    fittings: dict[str, Fitting] = {}
 
 
 class Absentee(Record, frozen=True):
@@ -57,10 +58,17 @@ class Survey(Record, frozen=True):
     absent: dict[str, Absentee] = {}
     rule_changes: dict[str, RuleChange] = {}
     remedies: tuple[str, ...] = ()  # taken in
+    networks: dict[str, History] = {}  # by device, of its own port
+    switch_history: History = History()
+    switch: Health | None = None
 
     def devices(self) -> dict[str, Device]:
         every = (device for card in self.cards.values() for device in card.devices)
         return {device.id: device for device in sorted(every, key=lambda d: d.position)}
+
+    def fittings(self) -> dict[str, Fitting]:
+        cards = sorted(self.cards.values(), key=lambda card: card.devices[0].index)
+        return {id: fitting for card in cards for id, fitting in card.fittings.items()}
 
     def traits(self) -> dict[str, Traits]:
         return {id: own for card in self.cards.values() for id, own in card.traits.items()}

@@ -82,7 +82,7 @@ def find_overuse(
         pod = pods.get(share.uid, ApiPod(share.pod))
         if share.is_exceeded and share.device in devices and not (pod.terminating or pod.deleted):
             reason = (
-                f"uses {share.used_mib} MiB of GPU {devices[share.device].label}, "
+                f"uses {share.used_mib} MiB of {devices[share.device].title}, "
                 f"over its share of {share.allowed_mib} MiB"
             )
             evicts = applied.assignments[share.device].terms.evicts_over_share and share.uid in pods
@@ -115,6 +115,6 @@ def find_on_dead_devices(
             remedy = "most GPUs of this node have failed, so no pod is evicted; look at the driver"
         elif auto_evict == "report":
             kind, remedy = "WouldEvict", "it would be evicted, but AUTO_EVICT is report"
-        label, fault = devices[entry.device].label, health[entry.device].reason
-        reason = f"is on GPU {label}, which is dead ({fault})"
+        name, fault = devices[entry.device].title, health[entry.device].reason
+        reason = f"is on {name}, which is dead ({fault})"
         yield Finding(entry.pod_uid or "", pod.name, kind, reason, remedy, DEAD_SECONDS, flees=True)

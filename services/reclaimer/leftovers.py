@@ -43,10 +43,10 @@ class Leftovers:
                 found.append(known[device, pid])
             elif sight.now - self._since[device, pid] >= PATIENCE_SECONDS:
                 found.append(Leftover(device, pid, self._reason(device, process, sight)))
-                message = f"on GPU {devices[device].label}, {found[-1].reason}"
+                message = f"on {devices[device].title}, {found[-1].reason}"
                 self._service.event("LeftoverProcess", message, "warning", device=device)
         self.found = tuple(sorted(found, key=lambda left: (left.device, left.pid)))
-        notes = [f"on GPU {devices[left.device].label}, {left.reason}" for left in self.found]
+        notes = [f"on {devices[left.device].title}, {left.reason}" for left in self.found]
         self._service.warning("leftovers", "; ".join(notes[:10]) or None)
 
     def _reason(self, device: str, process: DeviceProcess, sight: Sight) -> str:

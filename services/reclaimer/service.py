@@ -177,9 +177,11 @@ class Reclaimer:
                     )
             for (namespace, pod, container, resource), entries in changes.items():
                 names = ", ".join(sorted(self._label(entry.device) for entry in entries))
+                known = self._devices.get(entries[0].device)
+                kind_of_device = known.kind if known else "GPU"
                 self._service.event(
                     kind,
-                    f"{namespace}/{pod} ({container}) {verb} GPU {names}",
+                    f"{namespace}/{pod} ({container}) {verb} {kind_of_device} {names}",
                     device=entries[0].device if len(entries) == 1 else None,
                     namespace=namespace,
                     pod=pod,

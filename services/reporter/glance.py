@@ -40,7 +40,8 @@ def _state(status: NodeStatus, health: Mapping[str, Health], parts: Sequence[Dev
         return "unhealthy"
     if any(part.id in status.withheld for part in parts):
         return "held"
-    return "degraded" if "degraded" in states else "healthy"
+    cut_off = any(health[part.id].network == "unhealthy" for part in parts)
+    return "degraded" if cut_off or "degraded" in states else "healthy"
 
 
 def _load(parts: Sequence[Device], load: Mapping[str, Load]) -> int | None:

@@ -23,6 +23,8 @@ REACH_PODS = {
     "DeviceDegraded",
     "DeviceHealthy",
     "DeviceError",
+    "NetworkUnhealthy",
+    "NetworkHealthy",
     "Cordoned",
     "MpsDaemonEnded",
 }

@@ -38,7 +38,7 @@ class Meter:
                 self._end(holder)
                 changed = True
         for holder, holding in holdings.items():
-            if holder not in self._open:
+            if holder not in self._open and holding.model:  # what has gone has no weight to tell
                 self._begin(holder, holding, now)
                 changed = True
         self._busy, self.looked = {holder: h.busy for holder, h in holdings.items()}, now
@@ -62,9 +62,7 @@ class Meter:
         recent = (stint for stints in self._ended.values() for stint in stints)
         counted = max((stint.end for stint in recent if _holder(stint) == holder), default=0)
         start = min(now, max(holding.since, earliest, counted))
-        self._open[holder] = Stint(
-            *holder, holding.model or "unknown", holding.weight, start, start
-        )
+        self._open[holder] = Stint(*holder, holding.model or "", holding.weight, start, start)
         self._extend(holder, now, None)
 
     def _extend(self, holder: Holder, until: float, busy: float | None) -> None:
@@ -118,7 +116,12 @@ def _through(stint: Stint, end: float, busy: float | None) -> Stint:
 def _until(stint: Stint, end: float) -> Stint:
     if stint.end <= end:
         return stint
-    return replace(stint, end=end, hours=stint.hours[: int(end // HOUR - stint.start // HOUR)])
+    position, begun = int(end // HOUR - stint.start // HOUR), max(stint.start, end // HOUR * HOUR)
+    part = (end - begun) / (min(stint.end, (end // HOUR + 1) * HOUR) - begun)
+    cut = (
+        (int(measured * part), int(used * part)) for measured, used in stint.hours[position:][:1]
+    )
+    return replace(stint, end=end, hours=(*stint.hours[:position], *cut))
 
 
 def _merged(stints: Iterable[Stint]) -> list[Stint]:

@@ -87,7 +87,12 @@ class NodeMetrics(Collector):
         facts = facts_of(self.settings, view)
         families: dict[str, Metric] = {}
         for sample in exporter_samples(
-            replace(facts, readings=self._readings(view), allocations=allocations)
+            replace(
+                facts,
+                readings=self._readings(view),
+                allocations=allocations,
+                health=view[keys.HEALTH],
+            )
         ):
             if sample.name not in families:  # typed as a counter, its name would get a suffix
                 kind = "unknown" if sample.is_counter else "gauge"
@@ -136,14 +141,21 @@ class NodeMetrics(Collector):
         detail = _gauge(
             "device_health", "Always 1.", *labels, "state", "verdict", "signal", "reason"
         )
+        network = _gauge("device_network_healthy", "1 if its own port is sound.", *labels)
+        switch = _gauge("switch_health", "Always 1.", "state", "reason")
+        if self.status.switch:
+            current = self.status.current(self.status.switch)
+            switch.add_metric([current.state, current.reason], 1)
         for id, last in view[keys.HEALTH].items():
             names = [id, devices[id].label, devices[id].model] if id in devices else [id, "", ""]
             health = self.status.current(last)
             if health.state != "unknown":
                 healthy.add_metric(names, health.serves)
+            if health.network:
+                network.add_metric(names, health.network == "healthy")
             why = [health.verdict or "", health.signal or "", health.reason]
             detail.add_metric([*names, health.state, *why], 1)
-        yield from (healthy, detail)
+        yield from (healthy, detail, network, switch)
 
     def _shares(self, view: View) -> Iterator[Metric]:
         labels = ("namespace", "pod", "device")

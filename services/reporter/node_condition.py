@@ -1,4 +1,4 @@
-"""Sum the devices' health up in the node's condition GPUsHealthy."""
+"""Sum the devices' health up in the node's conditions GPUsHealthy and SwitchHealthy."""
 
 import time
 from collections.abc import Mapping
@@ -12,7 +12,6 @@ from common.model.status import NodeStatus
 from common.process.service import Service
 from common.store import keys
 
-KIND = "GPUsHealthy"
 HEARTBEAT_SECONDS = 300.0
 
 
@@ -41,11 +40,16 @@ def condition_of(
     )
 
 
+def switch_condition(switch: Health) -> Condition:
+    status = "Unknown" if switch.state == "unknown" else str(switch.serves)
+    return Condition(status, f"Switch{switch.state.capitalize()}", switch.reason[:1000])
+
+
 class NodeCondition:
     def __init__(self, service: Service, api: ApiServer) -> None:
         self._store = service.store
         self._api = api
-        self._sent: Condition | None = None
+        self._sent: dict[str, Condition] = {}
         self._sent_at = 0.0
 
     def follow(self) -> None:
@@ -53,7 +57,10 @@ class NodeCondition:
         status = view[keys.STATUS]
         if status is None or view[keys.INVENTORY] is None:
             return
-        condition = condition_of(status, view[keys.DEVICES], view[keys.HEALTH])
-        if condition != self._sent or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS:
-            set_condition(self._api, self._store.node, KIND, *condition)
-            self._sent, self._sent_at = condition, time.monotonic()
+        conditions = {"GPUsHealthy": condition_of(status, view[keys.DEVICES], view[keys.HEALTH])}
+        if status.switch:
+            conditions["SwitchHealthy"] = switch_condition(status.current(status.switch))
+        if conditions != self._sent or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS:
+            for kind, condition in conditions.items():
+                set_condition(self._api, self._store.node, kind, *condition)
+            self._sent, self._sent_at = conditions, time.monotonic()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 
 from common.config.settings import Settings
-from common.hardware.conventions import node_labels
+from common.hardware.conventions import node_annotations, node_labels
 from common.hardware.facts import NodeFacts
 from common.kube.api import ApiServer
 from common.model.pools import Applied
@@ -13,7 +13,7 @@ from common.store import keys
 from common.store.node import View
 
 # On the node itself, so that it changes together with the labels and outlasts our state folder.
-OWNED = "microgpu/labels"
+OWNED = "microgpu/{}"
 TIMESTAMP = "nvidia.com/gfd.timestamp"
 _KEYS = (keys.INVENTORY, keys.DEVICES, keys.TRAITS, keys.APPLIED, keys.LABELS)
 
@@ -46,26 +46,34 @@ class NodeLabels:
         # While the driver is away or a layout is being made, what the labels say is the best guess.
         if settings.node_labels and (not view[keys.DEVICES] or (applied and applied.settling)):
             return
-        self._write(node_labels(facts_of(settings, view)) if settings.node_labels else {})
+        facts = facts_of(settings, view)
+        self._write(
+            *((node_labels(facts), node_annotations(facts)) if settings.node_labels else ({}, {}))
+        )
         self._done_for = view
 
-    def _write(self, wanted: dict[str, str]) -> None:
+    def _write(self, labels: dict[str, str], annotations: dict[str, str]) -> None:
         path = f"/api/v1/nodes/{self._service.settings.node_name}"
         metadata = self._api.request("GET", path)["metadata"]
-        present = metadata.get("labels") or {}
-        owned = set(filter(None, (metadata.get("annotations") or {}).get(OWNED, "").split(",")))
-        stamped = "nvidia.com/gpu.count" in wanted
-        stamp = {TIMESTAMP: present.get(TIMESTAMP, "")} if stamped else {}
-        changes, ours = label_changes(wanted | stamp, present, owned)
-        if changes and TIMESTAMP in ours:
-            changes[TIMESTAMP] = str(int(time.time()))
-        if changes or ours != owned:
-            annotations = {OWNED: ",".join(sorted(ours)) or None}
-            self._api.patch(path, {"metadata": {"labels": changes, "annotations": annotations}})
-        others = [
-            f"{key} is {present[key]}, not {value}"
-            for key, value in sorted(wanted.items())
-            if key not in ours and present[key] != value
-        ]
+        present = {part: metadata.get(part) or {} for part in ("labels", "annotations")}
+        if "nvidia.com/gpu.count" in labels:
+            labels[TIMESTAMP] = present["labels"].get(TIMESTAMP, "")
+        patch: dict[str, dict[str, str | None]] = {"labels": {}, "annotations": {}}
+        others = []
+        for part, wanted in (("labels", labels), ("annotations", annotations)):
+            owned = set(filter(None, present["annotations"].get(OWNED.format(part), "").split(",")))
+            changes, ours = label_changes(wanted, present[part], owned)
+            if changes and TIMESTAMP in ours:
+                changes[TIMESTAMP] = str(int(time.time()))
+            patch[part] |= changes
+            if ours != owned:
+                patch["annotations"][OWNED.format(part)] = ",".join(sorted(ours)) or None
+            others += [
+                f"{key} is {present[part][key][:63]}, not {value[:63]}"
+                for key, value in sorted(wanted.items())
+                if key not in ours and present[part][key] != value
+            ]
+        if any(patch.values()):
+            self._api.patch(path, {"metadata": patch})
         advice = "someone else wrote these labels, so they stay until you remove them"
         self._service.warning("labels", f"{advice}: {'; '.join(others[:5])}" if others else None)

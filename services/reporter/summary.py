@@ -70,6 +70,7 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
         if view[keys.LEDGER]
         else None,
         withheld_labels={id: devices[id].label for id in sorted(withheld) if id in devices},
+        switch=inventory.switch if inventory else None,
     )
 
 

@@ -126,6 +126,7 @@ def test_the_examples_run_and_a_reader_sees_them_but_cannot_enqueue(cluster, ins
     cluster.kubectl("apply", "--dry-run=server", "-f", DEPLOY / "examples/model-server.yaml")
     cluster.kubectl("apply", "--dry-run=server", "-f", DEPLOY / "examples/runtime-class.yaml")
     cluster.kubectl("apply", "--dry-run=server", "-k", DEPLOY / "k8s")
+    cluster.kubectl("apply", "--dry-run=server", "-k", DEPLOY / "k8s/ascend")
 
 
 def test_the_dashboard_doctor_and_why_work_as_they_are_shipped(cluster, installed):

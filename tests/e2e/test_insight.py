@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -99,8 +100,10 @@ def test_doctor_finds_nothing_on_a_sound_node_and_each_planted_fault(cluster, ag
     (root / "dev/char").touch()
     (agent.folder / "config.yaml").write_text("version: 1\npols: []\n")
     cluster.kubectl("create", "serviceaccount", "weak")
-    kubeconfig = (cluster.dir / "kubeconfig").read_text()
-    weak = kubeconfig.replace("user: {", "user: {as: 'system:serviceaccount:default:weak', ")
+    token = cluster.kubectl("create", "token", "weak").strip()
+    weak = re.sub(
+        "{client-cert.*?}", f"{{token: {token}}}", (cluster.dir / "kubeconfig").read_text()
+    )
     (cluster.dir / "weak").write_text(weak)
     planted = {"isolation", "runtime", "dev-char", "config", "rbac", "cluster-redis"}
     variables = {"KUBECONFIG": cluster.dir / "weak", "CLUSTER_REDIS_URL": "redis://127.0.0.1:1"}

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from common.config.settings import Settings
-from common.hardware.detect import find_backend
+from common.hardware.detect import find_backends
 
 pytestmark = [
     pytest.mark.gpu,
@@ -24,9 +24,9 @@ def nvidia_smi(*words):
 
 
 def discover():
-    backend = find_backend(Settings())
+    backend = find_backends(Settings())[0]
     version = backend.open()
-    return backend, version, [backend.inspect(index) for index in range(backend.count())]
+    return backend, version, [backend.inspect(index) for index in backend.indices()]
 
 
 def test_gpus_are_those_of_nvidia_smi():

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from common.config.settings import Settings
-from common.hardware.detect import find_backend
+from common.hardware.detect import find_backends
 from common.health.rulebook import Rulebook
 from common.model.device import Epoch
 from common.model.record import utc_now
@@ -21,7 +21,10 @@ pytestmark = [
 
 
 def test_a_minute_of_probing_finds_nothing_wrong():
-    watch, survey = DriverWatch(find_backend(Settings()), 20, lambda: None), Survey(Epoch("", ""))
+    watch, survey = (
+        DriverWatch(find_backends(Settings())[0], 20, lambda: None),
+        Survey(Epoch("", "")),
+    )
     began = time.monotonic()
     while time.monotonic() - began < 65:  # past the longest time that a condition needs to count
         time.sleep(1)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from common.config.settings import Settings
-from common.hardware.detect import find_backend, find_mps
+from common.hardware.detect import find_backends, find_mps
 from common.kube.proto import deviceplugin_pb2 as pb
 from common.model.pools import Pool
 from common.placement.cuts import cut_of
@@ -56,7 +56,7 @@ def client_with(settings, device, units):
 def test_each_client_is_capped_at_its_own_share():
     with tempfile.TemporaryDirectory(prefix="mgpu", dir="/tmp") as folder:
         settings = Settings(state_dir=Path(folder))
-        backend, mps = find_backend(settings), find_mps(settings)
+        backend, mps = find_backends(settings)[0], find_mps(settings)
         backend.open()
         device = backend.inspect(0).devices[-1]
         daemon = mps.start(device.id)

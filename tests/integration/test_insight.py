@@ -75,6 +75,8 @@ def test_dcgm_metrics_name_the_pod_and_end_with_the_prober(running):
     assert [s.value for s in running.metrics("microgpu_free_units")] == [3]
     calls = running.metrics("microgpu_rpc_duration_seconds_count")
     assert {s.labels["method"]: s.value for s in calls}["Allocate"] == 1
+    running.cli("sim", "fault", index, "--xid", 79)
+    wait_until_equal(lambda: values("DCGM_FI_DEV_XID_ERRORS"), {(index, "trainer"): 79})
     running.supervisor().suspend()
     running.child("prober").kill()
     wait_until_equal(lambda: running.metrics("DCGM_FI_DEV_GPU_TEMP"), [])

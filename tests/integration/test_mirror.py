@@ -100,7 +100,9 @@ def test_a_silent_node_is_stale_until_it_is_forgotten(joined, cluster_redis):
     assert "healthy" not in cluster_redis.cli("devices")
     cluster_redis.cli("node", "forget", "node1")
     assert cluster_redis.cli("status") == "No nodes.\n"
-    assert list(connect(cluster_redis.url("reader")).scan_iter()) == []
+    assert [
+        key for key in connect(cluster_redis.url("reader")).scan_iter() if ":usage" not in key
+    ] == []
 
 
 def test_one_server_in_both_parts_is_not_mirrored(node):

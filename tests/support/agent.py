@@ -194,12 +194,15 @@ class Agent(Keys):
     def close(self):
         for process in self._started:
             if process.poll() is None:
-                for victim in [*process.children(recursive=True), process]:
+                process.suspend()  # or it would start new children
+                victims = [*process.children(recursive=True), process]
+                for victim in victims:
                     try:
                         victim.kill()
                     except psutil.NoSuchProcess:
                         continue
                 process.wait(30)
+                wait_for("them to end", lambda victims=victims: not any(map(is_running, victims)))
         self.redis.close()
         if self.log.exists():
             print(self.log.read_text())  # pytest shows it if the test failed

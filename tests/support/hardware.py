@@ -1,5 +1,5 @@
 from common.config.settings import Settings
-from common.hardware.detect import find_backend, prepare_hardware
+from common.hardware.detect import find_backends, prepare_hardware
 from common.hardware.simulator.machine import Machine
 
 
@@ -7,12 +7,12 @@ def simulated(folder, simulate):
     """The production backend, opened on a new simulated machine."""
     settings = Settings(node_name="node1", state_dir=folder, simulate=simulate)
     prepare_hardware(settings)
-    backend = find_backend(settings)
+    backend = find_backends(settings)[0]
     backend.open()
     return backend, Machine(folder)
 
 
 def gpus_and_links(folder, simulate):
     backend, _ = simulated(folder, simulate)
-    gpus = [backend.inspect(index).devices[0] for index in range(backend.count())]
+    gpus = [backend.inspect(index).devices[0] for index in backend.indices()]
     return [gpu.id for gpu in gpus], backend.links(gpus)

@@ -18,7 +18,7 @@ WHOLE = Cut()
 
 
 def facts_of(backend, resource="nvidia.com/gpu", cut=WHOLE):
-    cards = [backend.inspect(index) for index in range(backend.count())]
+    cards = [backend.inspect(index) for index in backend.indices()]
     devices = [device for card in cards for device in card.devices]
     served = (device for device in devices if not device.partitioned)
     return NodeFacts(

@@ -144,3 +144,8 @@ def test_a_verdict_stored_without_a_history_still_stands():
     )
     survey = carry_over(msgspec.json.decode(text, type=Survey), EPOCH, RULES, NOW)
     assert signals(after(CALM, survey=survey))["GPU-0"] == "xid-95"
+
+
+def test_recutting_a_gpu_lifts_no_instances_need_for_a_reset():
+    faulty = sighting(card(0), card(1), signals=[("MIG-0-1", "xid-95")])
+    assert signals(after(faulty, sighting(card(0, instances=0), card(1)))) == {"GPU-0": "xid-95"}

@@ -89,6 +89,11 @@ def test_no_restart_or_jump_of_the_clock_counts_a_second_twice(runs):
         assert (used or 0) <= allocated
 
 
+def test_a_small_step_back_of_the_clock_loses_little():
+    script = Script(("pod", 0, 9999, 1, 1)).run(0, 3500).run(3498, 3510)
+    assert script.seconds() == {"pod": (3510, 3510, 0, 0)}
+
+
 def test_a_day_of_very_many_pods_is_bounded_and_keeps_its_totals():
     script = Script()
     for n in range(MOST_STINTS + 50):

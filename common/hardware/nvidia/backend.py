@@ -15,6 +15,7 @@ from common.hardware.nvidia.calls import is_absent, optional, translated
 from common.hardware.nvidia.container_files import driver_files
 from common.hardware.nvidia.discovery import VENDOR, Discovery
 from common.hardware.nvidia.files import DriverTree
+from common.hardware.nvidia.holders import find_holders
 from common.hardware.nvidia.programs import environment_for, find_program, run_program
 from common.hardware.nvidia.topology import score_links
 from common.model.device import Device, Runtime
@@ -68,11 +69,17 @@ class NvidiaBackend:
             self._event_set = optional(pynvml.nvmlEventSetCreate)
             return str(pynvml.nvmlSystemGetDriverVersion())
 
-    def count(self) -> int:
+    def indices(self) -> Sequence[int]:
         if self._tree.library() != self._library:  # an upgrade; new containers get the new one
             raise StaleLibrary("the driver's library was replaced", "reload the driver")
         with translated("counting GPUs"):
-            return int(pynvml.nvmlDeviceGetCount())
+            return range(pynvml.nvmlDeviceGetCount())
+
+    def listen(self) -> None:
+        """Each GPU is registered when it is first inspected."""
+
+    def switch_signs(self) -> None:
+        return None
 
     def inspect(self, index: int) -> Card:
         with translated("reading the GPU"):
@@ -128,10 +135,15 @@ class NvidiaBackend:
             handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
             pynvml.nvmlDeviceSetComputeMode(handle, on if exclusive else off)
 
-    def reset(self, gpu: str) -> None:
+    def reset(self, gpu: str, group: Sequence[str], tell: Callable[[str], None]) -> None:
         command = [find_program(self._tree, "nvidia-smi"), "--gpu-reset", "-i", gpu]
         environment = environment_for(self._tree, self._scratch)
-        run_program([str(word) for word in command], environment, RESET_SECONDS)
+        try:
+            run_program([str(word) for word in command], environment, RESET_SECONDS)
+        except DriverError as error:
+            if holders := ", ".join(find_holders(self._tree.host)):
+                raise DriverError(str(error), f"the driver is open in {holders}") from error
+            raise
 
     def _watch(self, handle: Any, gpu: Device) -> bool:
         """Register for the GPU's events, unless that is done. False if it will send none."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from common.hardware.backend import DriverError, DriverFiles, FileMount
+from common.hardware.backend import DriverError, DriverFiles
 from common.hardware.nvidia.files import MULTIARCH_FOLDER, DriverTree
+from common.model.device import FileMount
 
 _PROGRAMS = (
     "nvidia-smi",

@@ -145,7 +145,7 @@ class Discovery:
             index=index,
             memory_mib=memory.total // MIB if memory else 0,  # unified-memory cards report none
             reserved_mib=getattr(memory, "reserved", 0) // MIB,
-            numa_node=self._tree.numa_node(pci_address(pci)),
+            numa_node=self._tree.host.numa_node(pci_address(pci)),
             pci_address=pci_address(pci),
             minor=minor,
             partitioned=partitioned,

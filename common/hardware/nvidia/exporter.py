@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from common.hardware.facts import NodeFacts, Sample
+from common.health.defaults import XID
 from common.model.device import Device
 from common.model.readings import Readings
 
@@ -45,7 +46,9 @@ COUNTERS = {
 
 def samples(facts: NodeFacts) -> Iterator[Sample]:
     """A row for each GPU; in MIG mode for each GPU instance, with its GPU's own sensors."""
-    for gpu in (d for d in facts.devices if not d.parent and d.id in facts.readings):
+    for gpu in (
+        d for d in facts.devices if not d.parent and d.id in {*facts.readings, *facts.health}
+    ):
         instances: dict[str, list[Device]] = {}
         for device in facts.devices:
             if device.parent == gpu.id and (gi := facts.traits.get(device.id, {}).get("gi")):
@@ -58,6 +61,9 @@ def samples(facts: NodeFacts) -> Iterator[Sample]:
 
 
 def _figures(facts: NodeFacts, gpu: Device, device: Device) -> dict[str, float | None]:
+    if gpu.id not in facts.readings:  # it has gone silent, most likely with an XID
+        signal = facts.health[gpu.id].signal or ""
+        return {"last_xid": int(signal.removeprefix(XID))} if signal.startswith(XID) else {}
     card, own = facts.readings[gpu.id], facts.readings.get(device.id, Readings())
     used, usable = own.memory_used_mib, device.memory_mib - device.reserved_mib
     memory = {"total": device.memory_mib, "reserved": device.reserved_mib, "used": used}

@@ -78,9 +78,8 @@ class DriverTree:
             return "none"
         return f"{self.host.read('sys/module/nvidia/version')}/{inode}"
 
-    def numa_node(self, pci_address: str) -> int | None:
-        node = self.host.read(f"sys/bus/pci/devices/{pci_address}/numa_node")
-        return int(node) if node and node.isdecimal() else None  # -1 means no topology
+    def is_present(self) -> bool:
+        return self.load() != "none" or any(self._libraries())
 
     def node(self, name: str) -> DeviceNode:
         # A driver container makes its nodes in its own /dev.

@@ -6,9 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from common.hardware.backend import DriverError, FileMount
+from common.hardware.backend import DriverError
 from common.hardware.nvidia.files import DriverTree
 from common.hardware.nvidia.programs import environment_for, find_program, run_program
+from common.model.device import FileMount
 from common.model.mps import MpsShare
 from common.model.units import short_key
 

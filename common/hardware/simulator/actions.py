@@ -1,6 +1,7 @@
 """What can happen to the simulated machine. Each function changes a State."""
 
 import re
+import time
 from collections.abc import Sequence
 
 from common.errors import UserError
@@ -25,7 +26,8 @@ _RESET, _REBOOT = 1, 2  # recovery actions
 
 def gpu_at(state: State, index: int) -> Gpu:
     if not 0 <= index < len(state.gpus):
-        raise UserError(f"there is no GPU {index}; give an index from 0 to {len(state.gpus) - 1}")
+        fix = f"give an index from 0 to {len(state.gpus) - 1}" if state.gpus else "see `sim show`"
+        raise UserError(f"there is no GPU {index}; {fix}")
     return state.gpus[index]
 
 
@@ -113,7 +115,9 @@ def run_mps_server(state: State, device: str, pid: int | None) -> None:
 def unload_driver(state: State) -> None:
     """Instances and processes go with the driver. Only Ampere keeps its MIG mode."""
     state.driver_version = state.library_version = None
-    state.signals = []
+    state.signals, state.npu_events = [], []
+    for npu in state.npus:
+        npu.virtuals, npu.faults, npu.processes, npu.hangs = {}, {}, [], False
     for gpu in state.gpus:
         gpu.instances, gpu.processes, gpu.hangs, gpu.compute_mode = [], [], False, 0
         gpu.mig_mode = gpu.mig_pending = gpu.mig_pending and gpu.model.capability[0] == 8
@@ -132,6 +136,9 @@ def reload_driver(state: State, version: str | None = None) -> None:
 def reboot(state: State) -> None:
     for gpu in state.gpus:
         gpu.lost = False
+    for npu in state.npus:
+        npu.dropped = False
+    state.cards_ready_at = time.time() + 1
     reload_driver(state)
     state.boots += 1
     state.driver_loads = 1

@@ -11,6 +11,7 @@ from common.errors import UserError
 from common.hardware.host import Host
 from common.hardware.simulator import actions
 from common.hardware.simulator.models import Simulation
+from common.hardware.simulator.npu.state import build_npus
 from common.hardware.simulator.state import State
 from common.hardware.simulator.tree import Tree
 from common.hardware.simulator.wiring import build_gpus
@@ -37,9 +38,15 @@ class Machine:
             if file.damage:
                 log.warning("%s", file.damage)
             boot = Host().boot_id()
-            if state is None or tuple(gpu.model_name for gpu in state.gpus) != simulation.models:
+            models = (
+                [d.model_name for d in state.gpus] + [d.model_name for d in state.npus]
+                if state
+                else []
+            )
+            if state is None or models != [*simulation.models, *simulation.npus]:
                 boots = state.boots + 1 if state else 1
                 state = State(build_gpus(simulation.models, node), boot, boots)
+                state.npus = build_npus(simulation.npus)
             elif state.host_boot != boot:
                 state.host_boot = boot
                 actions.reboot(state)

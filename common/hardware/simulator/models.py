@@ -10,6 +10,7 @@ from difflib import get_close_matches
 from typing import Literal
 
 from common.errors import UserError
+from common.hardware.simulator.npu.models import NPU_MODELS
 
 MAX_GPUS = 16
 SUBSYSTEM_ID = 0x18BF10DE
@@ -97,6 +98,7 @@ MODELS = {
 class Simulation:
     models: tuple[str, ...]  # one for each GPU
     domain: str  # of the default resource name
+    npus: tuple[str, ...] = ()
 
 
 def parse_simulation(text: str) -> Simulation:
@@ -112,11 +114,14 @@ def parse_simulation(text: str) -> Simulation:
         if not match:
             raise refusal("give COUNTxMODEL, as in 8xa100-40gb or 1xrtx3090,1xv100-32gb")
         count, model = int(match[1] or 1), match[2]
-        if model not in MODELS:
-            nearest = get_close_matches(model[:80], MODELS, n=1)
+        if model not in (known := [*MODELS, *NPU_MODELS]):
+            nearest = get_close_matches(model[:80], known, n=1)
             hint = f"did you mean {nearest[0]}? The" if nearest else "the"
-            raise refusal(f"unknown model; {hint} models are {', '.join(MODELS)}")
+            raise refusal(f"unknown model; {hint} models are {', '.join(known)}")
         if count == 0 or len(models) + count > MAX_GPUS:
             raise refusal(f"give from 1 to {MAX_GPUS} GPUs")
         models += [model] * count
-    return Simulation(tuple(models), "nvidia.com")
+    npus = tuple(model for model in models if model in NPU_MODELS)
+    if len(set(npus)) > 1:
+        raise refusal("a node has NPUs of one model; choose one")
+    return Simulation(tuple(model for model in models if model in MODELS), "nvidia.com", npus)

@@ -5,6 +5,8 @@ import uuid
 import msgspec
 
 from common.hardware.simulator.models import MODELS, Model, Profile
+from common.hardware.simulator.npu.state import FaultEvent, Npu, SwitchFault
+from common.hardware.simulator.process import Process as Process
 
 DRIVER_VERSION = "580.178.04"
 
@@ -24,15 +26,6 @@ class GpuInstance(msgspec.Struct):
     profile_id: int
     start: int
     computes: list[ComputeInstance] = []
-
-
-class Process(msgspec.Struct):
-    pid: int
-    memory_mib: int
-    instance: str | None = None  # a compute instance's UUID
-    pod_uid: str | None = None
-    program: str = "python"
-    load: int = 90  # in percent of its device
 
 
 class Gpu(msgspec.Struct):
@@ -126,3 +119,7 @@ class State(msgspec.Struct):
     trap: Trap | None = None
     clients: list[str] = []  # other programs or modules that have the driver open
     cannot_reset: bool = False
+    npus: list[Npu] = []
+    npu_events: list[FaultEvent] = []
+    switch_faults: list[SwitchFault] = []
+    cards_ready_at: float = 0.0  # after a boot, the list of NPUs is incomplete till then

@@ -43,10 +43,48 @@ class Tree:
         self._write("sys/class/dmi/id/product_name", "Simulated Server")
         if not (self.root / _CONTAINERD).exists():  # someone may edit it, to try `doctor`
             self._write(_CONTAINERD, _CONTAINERD_CONFIG)
+        self._render_processes(state)
+        self._render_npus(state)
+        if state.gpus:
+            self._render_gpus(state)
+        else:  # of an earlier machine
+            self._render_libraries(None)
+            (self.root / "sys/module/nvidia").unlink(missing_ok=True)
+
+    def _render_npus(self, state: State) -> None:
+        wanted = set()
+        for npu in state.npus if state.driver_version else ():
+            node = npu.physical * 2 // len(state.npus)
+            self._write(f"sys/bus/pci/devices/{npu.pci_address}/numa_node", str(node))
+            wanted |= {f"davinci{npu.physical}", *(f"vdavinci{id}" for id in npu.virtuals)}
+            wanted |= {"hisi_hdc", "devmm_svm"}
+        for name in wanted:
+            self._link(f"dev/{name}", os.devnull)
+        for path in self.root.glob("dev/*davinci[0-9]*"):
+            if path.name not in wanted:
+                path.unlink()
+        manager, driver = self.root / "dev/davinci_manager", self.root / "usr/local/Ascend"
+        if not wanted:
+            manager.unlink(missing_ok=True)
+            if driver.exists():
+                shutil.rmtree(driver)
+            return
+        libraries = ["libdcmi.so", *["liblingqu-dcmi.so"] * (state.npus[0].model.dies > 1)]
+        for name in libraries:
+            self._write(f"usr/local/Ascend/driver/lib64/driver/{name}", _PLACEHOLDER)
+        self._write("usr/local/bin/npu-smi", _PLACEHOLDER)
+        # A link for each load stays, so that no inode number comes twice.
+        load = self.root / f"dev/.loads/{state.boots}.{state.driver_loads}"
+        self._link(str(load.relative_to(self.root)), os.devnull)
+        if not manager.is_symlink() or manager.lstat().st_ino != load.lstat().st_ino:
+            draft = self._draft(manager)
+            os.link(load, draft, follow_symlinks=False)
+            draft.replace(manager)
+
+    def _render_gpus(self, state: State) -> None:
         self._render_libraries(state.library_version)
         self._render_nodes(state)
         self._render_module(state)
-        self._render_processes(state)
         self._write("usr/bin/nvidia-smi", self._launcher("smi"))
         self._write("usr/bin/nvidia-cuda-mps-server", _PLACEHOLDER)
         self._write("usr/bin/nvidia-cuda-mps-control", self._launcher("mps_control"))
@@ -59,6 +97,7 @@ class Tree:
     def _render_processes(self, state: State) -> None:
         module = "nvidia_drm"
         processes = [process for gpu in state.gpus for process in gpu.processes]
+        processes += [process for npu in state.npus for process in npu.processes]
         processes += [
             Process(pid, 0, program=name)
             for pid, name in enumerate(state.clients, 4000)

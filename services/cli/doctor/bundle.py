@@ -69,7 +69,9 @@ def _without_variables(record: Any) -> Any:
     """What a pool puts in its containers' environment may be a licence key or a token."""
     if isinstance(record, dict):
         return {
-            key: dict.fromkeys(value, HIDDEN) if key == "environment" else _without_variables(value)
+            key: dict.fromkeys(value, HIDDEN)
+            if key == "environment" and isinstance(value, dict)
+            else _without_variables(value)
             for key, value in record.items()
         }
     return [_without_variables(i) for i in record] if isinstance(record, list | tuple) else record

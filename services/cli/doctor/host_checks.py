@@ -1,6 +1,5 @@
 """The driver, the container runtime, and the files between them."""
 
-import itertools
 import json
 from collections.abc import Iterator
 
@@ -37,7 +36,7 @@ def _cdi(patient: Patient, config: RuntimeConfig) -> Finding:
         except (OSError, ValueError, KeyError, TypeError):
             named = False
         if not named:
-            message = f"{path} has no entry for GPU {device.label}"
+            message = f"{path} has no entry for {device.title}"
             return Finding("cdi", "problem", message, "let the agent write to --cdi-dir")
     if config.cdi is None and any("containerd" in file for file in config.files):
         return Finding("cdi", "warning", "containerd before 2.0 ignores CDI by default", fix)
@@ -48,8 +47,7 @@ def dev_char(patient: Patient) -> Iterator[Finding]:
     if (inventory := patient.view[keys.INVENTORY]) is None:
         yield Finding("dev-char", "skipped", "the prober has listed no device")
         return
-    nodes = itertools.chain(inventory.runtime.shared_nodes, *inventory.nodes.values())
-    if links := lacking_links(nodes, find_host(patient.settings)):
+    if links := lacking_links(inventory.all_nodes(), find_host(patient.settings)):
         yield Finding(
             "dev-char",
             "problem",

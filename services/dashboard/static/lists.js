@@ -24,6 +24,8 @@ const RECUT = ["plan", "hold", "evict", "lease", "change", "read back"];
 const STEPS = {
   mig_apply: RECUT,
   mig_disable: RECUT,
+  vnpu_apply: RECUT,
+  vnpu_disable: RECUT,
   reset: ["hold", "lease", "reset", "restore", "verify"],
   drain: ["withdraw", "evict"],
 };

@@ -44,11 +44,13 @@ function stateOf(device) {
 function card(gpu, status, chosen) {
   const instances = status.devices.filter((device) => device.parent === gpu.id);
   const isChosen = chosen?.split(":")[0] === gpu.label;
-  return h("section", { class: `card ${isChosen ? "chosen" : ""}`, "aria-label": `GPU ${gpu.label}` },
-    h("h2", {}, `GPU ${gpu.label}`, badge(stateOf(gpu))),
+  return h("section", { class: `card ${isChosen ? "chosen" : ""}`, "aria-label": `${gpu.kind} ${gpu.label}` },
+    h("h2", {}, `${gpu.kind} ${gpu.label}`, badge(stateOf(gpu))),
     h("p", { class: "quiet" }, [gpu.model, gpu.resource].filter(Boolean).join(" · ")),
     gpu.partitioned ? slices(gpu, instances) : shares(gpu),
-    readings(gpu), reason(gpu), holders(gpu),
+    readings(gpu), reason(gpu),
+    gpu.health?.network_reason ? h("p", { class: "notice" }, `Network: ${gpu.health.network_reason}`) : null,
+    holders(gpu),
     instances.map((instance) => h("div", { class: "instance" },
       h("h3", {}, `${instance.label} · ${instance.profile}`, badge(stateOf(instance))),
       instance.cut ? shares(instance) : null,
@@ -59,7 +61,17 @@ function card(gpu, status, chosen) {
 const piece = (size, kind, text, title = text) =>
   h("span", { class: kind, title, style: { "flex-grow": size } }, text);
 
+// vNPUs have no places, so they are drawn side by side.
+function virtuals(instances) {
+  const left = 1 - instances.reduce((sum, instance) => sum + instance.fraction, 0);
+  return h("div", { class: "bar" },
+    instances.map(({ fraction, profile, holders }) =>
+      piece(100 * fraction, holders.length ? "taken" : "free", (holders.length ? "● " : "") + profile)),
+    left > 0.01 ? piece(100 * left, "gap", "") : null);
+}
+
 function slices(gpu, instances) {
+  if (instances.some((instance) => !instance.placement)) return virtuals(instances);
   const pieces = [];
   let position = 0;
   for (const first of instances.toSorted((a, b) => a.placement[0] - b.placement[0])) {

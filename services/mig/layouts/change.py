@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from common.hardware.backend import Backend, DriverError, ModePending
+from common.hardware.backend import Cutting, DriverError, ModePending
 from common.model.partition import Layout, Partitioning
 from common.model.record import Record
 from common.placement.mig_steps import steps_to
@@ -20,7 +20,7 @@ class Outcome(Record, frozen=True):
 
 
 def carry_out(
-    backend: Backend, changes: Mapping[str, Change], tell: Callable[[str], None]
+    backend: Cutting, changes: Mapping[str, Change], tell: Callable[[str], None]
 ) -> Outcome:
     """It starts from what the driver shows, so it also finishes what a crash cut short."""
     try:
@@ -42,7 +42,7 @@ def carry_out(
 
 
 def undo(
-    backend: Backend,
+    backend: Cutting,
     changes: Mapping[str, Change],
     reason: str,
     tell: Callable[[str], None],
@@ -75,7 +75,7 @@ def _process_in_the_way(gpus: list[Partitioning], changes: Mapping[str, Change])
 
 
 def _reach(
-    backend: Backend,
+    backend: Cutting,
     uuid: str,
     layout: Layout,
     change: Change,
@@ -89,7 +89,7 @@ def _reach(
     if any(step.device in change.spared for step in steps):
         raise DriverError(f"{gpu.name} was changed by someone else meanwhile", "try again")
     for step in steps:
-        tell(f"GPU {gpu.index}: {step}")
+        tell(f"{gpu.title}: {step}")
         backend.take_step(uuid, step)
         if step.kind == "enable":
             backend.partitioning(uuid)  # its profiles may only show now

@@ -54,9 +54,10 @@ class Upkeep:
                 self._epoch, self._tried = scene.inventory.epoch, {}
             if scene.partitions and desk.prober_has_looked and not desk.state.lease:
                 self._notice_resets(gpus)
-                self._follow_variables(gpus)
+                with_mig = [gpu for gpu in gpus if gpu.scheme == "mig"]
+                self._follow_variables(with_mig)
                 if labels is not None:
-                    self._follow_label(labels.get(mig_wishes.CONFIG_LABEL), gpus)
+                    self._follow_label(labels.get(mig_wishes.CONFIG_LABEL), with_mig)
                 self._settle(gpus, scene)
             self._answer_label()
             self._tell_of_drift(gpus, scene)
@@ -76,13 +77,17 @@ class Upkeep:
         for order, task in mig.tasks.items():
             reasons |= dict.fromkeys(task.changes, f"job {order} is changing its MIG layout")
         for order, reset in self._desk.state.resetting.items():
-            reasons[reset.gpu] = f"job {order} is resetting it"
+            reasons |= dict.fromkeys(reset.group, f"job {order} is resetting it")
         return reasons
 
     def _notice_resets(self, gpus: list[Partitioning]) -> None:
         """A reset ends a GPU's instances as a reload does, and a release is when one can happen."""
         if (mig := self._desk.state.mig).was_released:
-            emptied = {gpu.gpu for gpu in gpus if gpu.enabled and not gpu.instances}
+            emptied = {
+                gpu.gpu
+                for gpu in gpus
+                if not gpu.instances and (gpu.enabled or gpu.scheme == "vnpu")
+            }
             settled = {id: epoch for id, epoch in mig.settled.items() if id not in emptied}
             self._desk.update_mig(settled=settled, was_released=False)
 
@@ -170,6 +175,8 @@ class Upkeep:
     def _first_wish(self, gpu: Partitioning) -> Desired | None:
         """For a GPU with no layout on record. Bad input, told of elsewhere, leaves it as it is."""
         settings, label = self._settings, self._desk.state.mig.label
+        if gpu.scheme != "mig":
+            return None
         try:
             wishes = (
                 mig_wishes.named_config(label, settings.mig_config_file, [gpu]) if label else {}
@@ -199,8 +206,8 @@ class Upkeep:
                     "awaits a reset or a reboot" if gpu.pending != gpu.enabled else "has drifted"
                 )
                 drift[gpu.gpu] = (
-                    f"GPU {gpu.index} {cause}: it has {describe(present)}, "
-                    f"and the {desired.source} asked for {describe(desired.wish)}"
+                    f"{gpu.title} {cause}: it has {describe(present, gpu)}, "
+                    f"and the {desired.source} asked for {describe(desired.wish, gpu)}"
                 )
         for id, message in drift.items():
             if self._drift.get(id) != message:

@@ -113,7 +113,7 @@ def follow_drain(progress: Progress) -> str:
     progress.step("evict")
     device = _own_hold(progress).device
     try:
-        evicted = Evictor(progress).until_free(lambda: _own_hold(progress))
+        evicted = Evictor(progress).until_free(lambda: [_own_hold(progress)])
     except OrderEnded as end:
         if device in progress.desk.state.holds_of(CORDON):
             raise OrderEnded(f"{end}; the GPU stays cordoned", end.state) from end

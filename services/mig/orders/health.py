@@ -50,15 +50,17 @@ def begin_reset(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
         raise OrderEnded(
             f"an instance is reset with its GPU; name {scene.name_of(parent)}", "refused"
         )
+    group = scene.inventory.reset_with(gpu)
     for other in state.orders.values():
-        if other.is_open and (other.action, other.device) == ("reset", gpu):
+        if other.is_open and other.action == "reset" and other.device in group:
             raise OrderEnded(f"job {other.id} is already resetting that GPU", "refused")
-    users = pods_on(family(gpu, scene.devices), scene)
+    users = pods_on(scene.reached_by_reset(gpu), scene)
     if users and not (given["when_idle"] or given["evict"]):
         raise OrderEnded(
             f"in the way: {', '.join(map(str, users))}; give --when-idle or --evict", "refused"
         )
-    state = state.with_hold(owner_of(order.id), gpu, f"job {order.id} is resetting it")
+    reasons = dict.fromkeys(group, f"job {order.id} is resetting it with {scene.name_of(gpu)}")
+    state = state.with_holds(owner_of(order.id), reasons | {gpu: f"job {order.id} is resetting it"})
     return state.with_order(replace(order, device=gpu))
 
 
@@ -67,7 +69,7 @@ def follow_reset(progress: Progress) -> str:
     desk, order = progress.desk, progress.order
     gpu = order.device or ""
     if order.id not in desk.state.resetting:
-        _await_idle(progress, desk.state.holds_of(owner_of(order.id))[gpu])
+        _await_idle(progress, gpu, list(desk.state.holds_of(owner_of(order.id)).values()))
     plan, name = desk.state.resetting[order.id], progress.scene.name_of(gpu)
     with progress.driver_lease():
         outcome = _run(progress, plan)
@@ -93,72 +95,83 @@ def follow_reset(progress: Progress) -> str:
         raise OrderEnded(
             f"{name} was reset, but is not healthy: {health.reason}; {health.next_action}"
         )
-    return f"{name} was reset" + (
-        ", and has its MIG layout again" if plan.layout and plan.keeps_layout else ""
+    mates = f" with the {len(plan.mates)} others of its group" if plan.mates else ""
+    seen = progress.scene.partitions.get(gpu)
+    again = (
+        f", and has its {seen.word} layout again"
+        if seen and plan.layout and plan.keeps_layout
+        else ""
     )
+    return f"{name} was reset{mates}{again}"
 
 
-def _await_idle(progress: Progress, hold: Hold) -> None:
-    desk, order, gpu = progress.desk, progress.order, hold.device
+def _await_idle(progress: Progress, gpu: str, holds: list[Hold]) -> None:
+    desk, order, group = progress.desk, progress.order, [hold.device for hold in holds]
     waits, began = order.arguments["when_idle"] or order.arguments["evict"], utc_now()
 
     def lacking() -> str | None:
         state, scene = desk.state, progress.scene
         if state.releases:
             return "the driver to be resumed"
-        if gpu in state.mig.in_hand():
-            return "a change of its MIG layout to finish"
-        if obstacle := not_yet_free([hold], scene):
+        if not state.mig.in_hand().isdisjoint(group):
+            return "a change of its layout to finish"
+        if obstacle := not_yet_free(holds, scene):
             return obstacle
-        process = process_on(gpu, scene)
+        process = next(filter(None, (process_on(member, scene) for member in group)), None)
         if process and not waits and (utc_now() - began).total_seconds() > PROCESS_SECONDS:
-            raise OrderEnded(
-                f"process {process} is in the way; end it, or give --when-idle", "refused"
-            )
-        return f"process {process} to end" if process else None
+            raise OrderEnded(f"{process} is in the way; end it, or give --when-idle", "refused")
+        return f"{process} to end" if process else None
 
     progress.step("hold")
     if order.arguments["evict"]:
-        Evictor(progress).until_free(lambda: hold)
+        Evictor(progress).until_free(lambda: holds)
     with desk.changed:
         progress.wait(lacking)
         progress.check()
-        seen = progress.scene.partitions.get(gpu)
-        plan = (
-            Resetting(gpu, seen.layout, seen.pending == seen.enabled)
-            if seen
-            else Resetting(gpu, None, False)
-        )
+        known = progress.scene.partitions
+        mates = {id: known[id].layout if id in known else None for id in group if id != gpu}
+        plan = Resetting(gpu, None, False, mates)
+        if seen := known.get(gpu):
+            plan = Resetting(gpu, seen.layout, seen.pending == seen.enabled, mates)
         if not desk.update(
             lambda state: replace(state, resetting=state.resetting | {order.id: plan})
         ):
             raise OrderEnded("the journal cannot be written, so nothing is reset; mend the disk")
 
 
-def process_on(gpu: str, scene: Scene) -> int | None:
+def process_on(gpu: str, scene: Scene) -> str | None:
     """A GPU that does not answer shows its last processes for ever; there the driver must judge."""
     health, seen = scene.health.get(gpu), scene.partitions.get(gpu)
-    if seen is None or (health and any(item.startswith("hung") for item in health.evidence)):
+    is_hung = health and any(item.startswith("hung") for item in health.evidence)
+    if seen is None or (is_hung and seen.scheme == "mig"):  # DCMI is not known to refuse
         return None
-    return next((pid for pids in seen.with_processes().values() for pid in pids), None)
+    if seen.hides_processes or is_hung:
+        return f"any process on {seen.title}, which will not list them,"
+    return next((f"process {pid}" for pids in seen.with_processes().values() for pid in pids), None)
 
 
 def _run(progress: Progress, plan: Resetting) -> Outcome:
     progress.step("reset")
+    layouts = plan.mates | ({plan.gpu: plan.layout} if plan.keeps_layout else {})
+    work = Reset(plan.gpu, layouts, plan.group)
     with progress.desk.cutting, closing(Cutter(progress.desk.service.settings)) as cutter:
         try:
-            return cutter.run(Reset(plan.gpu, plan.layout, plan.keeps_layout), progress.step)
+            return cutter.run(work, progress.scene.devices, progress.step)
         except CutterLost as loss:
-            return Outcome("undone" if progress.order.step == "reset" else "stuck", str(loss))
+            return Outcome(
+                "undone" if progress.order.step.startswith("reset") else "stuck", str(loss)
+            )
 
 
 def _after_reset(state: WorkerState, order_id: str, outcome: Outcome) -> WorkerState:
     plan = state.resetting[order_id]
-    if outcome.kind != "changed" or not plan.keeps_layout:  # what it should have is made anew
+    if outcome.kind != "changed" or not plan.keeps_layout:  # what they should have is made anew
         state = state.with_mig(
-            settled={g: e for g, e in state.mig.settled.items() if g != plan.gpu}
+            settled={g: e for g, e in state.mig.settled.items() if g not in plan.group}
         )
-    return state.with_remedy(Remedy(order_id, plan.gpu, "reset"))
+    for member in plan.group:
+        state = state.with_remedy(Remedy(order_id, member, "reset"))
+    return state
 
 
 def _is_waiting(order: Order, state: WorkerState) -> bool:

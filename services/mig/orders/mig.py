@@ -28,7 +28,8 @@ def begin(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
 
 
 def _wishes(order: Order, desk: Desk) -> dict[str, Wish]:
-    given, known = order.arguments, list(desk.known_scene.partitions.values())
+    given, scheme = order.arguments, order.action.partition("_")[0]
+    known = [gpu for gpu in desk.known_scene.partitions.values() if gpu.scheme == scheme]
     gpus, file = mig_wishes.pick_gpus(known, given["gpus"]), desk.service.settings.mig_config_file
     if given.get("layouts"):
         picked = ((mig_wishes.pick_gpus(known, [n])[0], w) for n, w in given["layouts"].items())
@@ -38,7 +39,8 @@ def _wishes(order: Order, desk: Desk) -> dict[str, Wish]:
     else:
         wishes = mig_wishes.same_for_all(given.get("profiles"), gpus, bool(given["gpus"]))
     if not wishes:
-        raise UserError("no GPU of this node has MIG and matches the order")
+        able = "GPU of this node has MIG" if scheme == "mig" else "NPU of this node has vNPUs"
+        raise UserError(f"no {able} and matches the order")
     return wishes
 
 
@@ -86,7 +88,7 @@ class Recut:
             if task.wishes.keys() & ours:
                 return f"job {id}, which changes the same GPU"
         for id, reset in state.resetting.items():
-            if reset.gpu in ours:
+            if not ours.isdisjoint(reset.group):
                 return f"job {id}, which resets the same GPU"
         if state.releases:
             return "the driver to be resumed"

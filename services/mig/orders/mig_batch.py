@@ -59,7 +59,12 @@ class Batch:
 
     def _change(self) -> str | None:
         real = {id: change for id, change in self.task.changes.items() if change.has_steps}
-        changes_mode = any((c.old is None) != (c.new is None) for c in real.values())
+        without = {
+            id for id, gpu in self._progress.scene.partitions.items() if gpu.scheme == "vnpu"
+        }
+        changes_mode = any(
+            (c.old is None) != (c.new is None) for id, c in real.items() if id not in without
+        )
         with self._progress.driver_lease() if changes_mode else nullcontext():
             outcome = self._cut(real) if real else Outcome("changed")
         if outcome.kind == "busy":
@@ -94,7 +99,9 @@ class Batch:
 
         cutter, self._cutter = self._cutter or Cutter(self._desk.service.settings), None
         with closing(cutter):
-            return cutter.run(SetLayouts(dict(changes), self.task.failure), tell)
+            return cutter.run(
+                SetLayouts(dict(changes), self.task.failure), self._progress.scene.devices, tell
+            )
 
     def _conclude(self, outcome: Outcome, touched: tuple[str, ...]) -> None:
         """One write, so that a restart neither forgets the outcome nor tries it all again."""
@@ -102,7 +109,7 @@ class Batch:
         changed = outcome.kind == "changed"
         lines = {
             id: f"{scene.name_of(id)} {'now' if id in touched else 'already'} has "
-            f"{describe(task.wishes[id].wish)}"
+            f"{describe(task.wishes[id].wish, scene.partitions.get(id))}"
             for id in (task.changes if changed else ())
         }
         rest = Task(

@@ -61,15 +61,15 @@ class Evictor:
                     self.evicted.append(pod)
                     self._tell("Evicted", f"{pod} was evicted", pod, uid)
 
-    def until_free(self, current_hold: Callable[[], Hold]) -> list[PodName]:
+    def until_free(self, current_holds: Callable[[], Sequence[Hold]]) -> list[PodName]:
         progress = self._progress
         while True:
             with progress.desk.changed:
-                hold, scene = current_hold(), progress.scene
-                devices, obstacle = scene.reach_of([hold]), not_yet_free([hold], scene)
+                holds, scene = current_holds(), progress.scene
+                devices, obstacle = scene.reach_of(holds), not_yet_free(holds, scene)
                 if obstacle is None:
                     return self.evicted
-                if not (scene.plugin_has_seen([hold]) and self.remaining(devices)):
+                if not (scene.plugin_has_seen(holds) and self.remaining(devices)):
                     progress.await_news(obstacle)
                     continue
             self.evict(devices)

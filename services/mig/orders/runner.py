@@ -49,6 +49,8 @@ ACTIONS = {
     "driver_resume": Action(driver.begin_resume, driver.follow_resume),
     "mig_apply": Action(mig.begin, mig.follow),
     "mig_disable": Action(mig.begin, mig.follow),
+    "vnpu_apply": Action(mig.begin, mig.follow),
+    "vnpu_disable": Action(mig.begin, mig.follow),
     "reset": Action(health.begin_reset, health.follow_reset),
     "health_clear": Action(health.begin_clear, health.follow_clear),
     "cancel": Action(_begin_cancel, _follow_cancel),

@@ -1,0 +1,1 @@
+"""The backend for Huawei's Ascend NPUs, on DCMI."""

@@ -1,0 +1,34 @@
+"""All of a node's backends as one, for changes that may span vendors."""
+
+from collections.abc import Mapping, Sequence
+
+from common.hardware.backend import Backend, DriverError
+from common.model.partition import Partitioning
+from common.placement.mig_steps import Step
+
+
+class Drivers:
+    """It opens only the drivers that it needs."""
+
+    def __init__(self, backends: Sequence[Backend], vendors: Mapping[str, str]) -> None:
+        by_vendor = {backend.vendor: backend for backend in backends}
+        self._backends = {device: by_vendor[vendor] for device, vendor in vendors.items()}
+        self._opened: set[str] = set()
+
+    def unopened(self, device: str) -> Backend:
+        if device not in self._backends:
+            raise DriverError(f"the driver does not list {device}", "see `microgpu health`")
+        return self._backends[device]
+
+    def of(self, device: str) -> Backend:
+        backend = self.unopened(device)
+        if backend.vendor not in self._opened:
+            backend.open()
+            self._opened.add(backend.vendor)
+        return backend
+
+    def partitioning(self, gpu: str) -> Partitioning:
+        return self.of(gpu).partitioning(gpu)
+
+    def take_step(self, gpu: str, step: Step) -> None:
+        self.of(gpu).take_step(gpu, step)

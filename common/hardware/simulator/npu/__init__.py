@@ -1,0 +1,1 @@
+"""Simulated Ascend NPUs, below the DCMI binding."""

@@ -1,0 +1,12 @@
+"""A process on a simulated device."""
+
+import msgspec
+
+
+class Process(msgspec.Struct):
+    pid: int
+    memory_mib: int
+    instance: str | None = None  # a compute instance's UUID
+    pod_uid: str | None = None
+    program: str = "python"
+    load: int = 90  # in percent of its device
