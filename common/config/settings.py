@@ -56,6 +56,9 @@ class Settings:
     kubelet_dir: Path = _option(
         "KUBELET_DIR", Path("/var/lib/kubelet"), values.path,
         "The kubelet's folder.")
+    device_plugin_dir: Path | None = _option(
+        "DEVICE_PLUGIN_DIR", None, values.path,
+        "The folder of the kubelet's plugin sockets.", "KUBELET_DIR/device-plugins")
     pod_logs_dir: Path = _option(
         "POD_LOGS_DIR", Path("/var/log/pods"), values.path,
         "The kubelet's folder of pod logs, whose names identify pods without an API server.")
@@ -110,6 +113,12 @@ class Settings:
     ascend_reset_timeout: float = _option(
         "ASCEND_RESET_TIMEOUT", 180.0, values.seconds,
         "Seconds for NPUs to boot after a reset.", "180")
+    volcano: bool = _option(
+        "VOLCANO", False, values.boolean,
+        "Publish NPUs for Volcano, and give pods the ones that it chose. It implies HUAWEI_NAMES.")
+    dynamic_vnpu: bool = _option(
+        "DYNAMIC_VNPU", False, values.boolean,
+        "With VOLCANO: offer huawei.com/npu-core, and make vNPUs as pods need them.")
     dcgm_metrics: bool = _option(
         "DCGM_METRICS", True, values.boolean,
         "Serve the DCGM_FI_* metrics too. Turn it off beside a real dcgm-exporter.")
@@ -125,6 +134,15 @@ class Settings:
     dashboard_port: int = _option(
         "DASHBOARD_PORT", 8090, values.port,
         "The port of the dashboard.")
+    scheduler_host: str = _option(
+        "SCHEDULER_HOST", "127.0.0.1", str,
+        "The address of the scheduler extender, which asks for no password.")
+    scheduler_port: int = _option(
+        "SCHEDULER_PORT", 8091, values.port,
+        "The port of the scheduler extender.")
+    scheduler_policy: str = _option(
+        "SCHEDULER_POLICY", "pack", values.one_of("pack", "spread"),
+        "Whether the extender prefers full nodes or empty ones: pack or spread.")
     simulate: str | None = _option(
         "SIMULATE", None, values.simulation,
         "Simulated GPUs, such as 8xa100-40gb or 1xrtx3090,1xv100-32gb; true gives three.", "off")
@@ -215,7 +233,7 @@ class Settings:
 
     @property
     def plugin_dir(self) -> Path:
-        return self.kubelet_dir / "device-plugins"
+        return self.device_plugin_dir or self.kubelet_dir / "device-plugins"
 
     @property
     def list_strategies(self) -> tuple[str, ...]:
@@ -248,4 +266,8 @@ def resolve_settings(flags: Mapping[str, object], environment: Mapping[str, str]
                 chosen[name] = option.parse(text)
             except (ValueError, RuntimeError) as error:  # RuntimeError: ~ of an unknown user
                 raise UserError(f"{source} cannot be {text[:80]!r}: {error}") from error
+    if chosen.get("volcano"):
+        chosen["huawei_names"] = True
+    elif chosen.get("dynamic_vnpu"):
+        raise UserError("DYNAMIC_VNPU needs a scheduler that chooses the vNPUs; set VOLCANO too")
     return Settings(**chosen, given=frozenset(chosen))

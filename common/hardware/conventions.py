@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from common.hardware.ascend import device_info as device_info
 from common.hardware.ascend import labels as ascend
 from common.hardware.facts import NodeFacts, Sample
 from common.hardware.nvidia import exporter, labels

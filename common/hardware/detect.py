@@ -14,6 +14,7 @@ from common.hardware.host import Host
 from common.hardware.nvidia import checkup
 from common.hardware.nvidia.backend import NvidiaBackend
 from common.hardware.nvidia.files import DriverTree
+from common.hardware.nvidia.holders import find_mig_manager
 from common.hardware.nvidia.mps import NvidiaMps
 from common.hardware.runtime_config import RuntimeConfig
 from common.hardware.simulator.library import SimulatedLibrary
@@ -78,3 +79,7 @@ def examine_drivers(settings: Settings, runtime: RuntimeConfig) -> Iterator[Find
         yield from checkup.examine(_driver_tree(settings), runtime, settings)
     if AscendBackend.vendor in vendors:
         yield from ascend_checkup.examine(AscendTree(find_host(settings)), runtime, settings)
+
+
+def find_rival_manager(settings: Settings) -> str | None:
+    return find_mig_manager(find_host(settings))

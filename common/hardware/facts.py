@@ -7,9 +7,10 @@ from typing import NamedTuple
 from common.config.settings import Settings
 from common.model.allocation import Allocation
 from common.model.device import Device, Traits
-from common.model.health import Health
+from common.model.health import Fault, Health
 from common.model.pools import Applied
 from common.model.readings import Readings
+from common.model.status import NodeStatus
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class NodeFacts:
     readings: Mapping[str, Readings]
     allocations: Sequence[Allocation]
     health: Mapping[str, Health] = field(default_factory=dict)
+    faults: Mapping[str, Sequence[Fault]] = field(default_factory=dict)
+    status: NodeStatus | None = None
 
 
 class Sample(NamedTuple):

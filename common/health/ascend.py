@@ -35,6 +35,7 @@ LEVEL_RULES = {
     "SeparateNPU": Rule("reboot", "no reset mends it", _EXAMINE, quiet=0),
     "ManuallySeparateNPU": Rule("isolated", "it must stay out until released"),
 }
+LEVEL_RULES = {level: replace(rule, level=level) for level, rule in LEVEL_RULES.items()}
 UNLISTED = Rule("ignore", "a mild fault that has no rule", quiet=0)
 UNLISTED_GRAVE = replace(LEVEL_RULES["SeparateNPU"], meaning="a severe fault that has no rule")
 ASCEND_DEFAULTS = {

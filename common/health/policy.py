@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from common.health.rule import HOUR, MINUTE, NEXT_ACTIONS, Rule
 from common.health.rulebook import Rulebook
-from common.model.health import Escalation, Health, Level, severity
+from common.model.health import Escalation, Fault, Health, Level, severity
 from common.model.record import Record
 from common.text import span
 
@@ -122,6 +122,16 @@ def inherited(heir: History, gone: History, rules: Rulebook) -> History:
     episodes = {code: gone.episodes[code] for code in lasting if code in gone.episodes}
     cases, isolation = lasting | heir.cases, heir.isolation or gone.isolation
     return replace(heir, cases=cases, episodes=episodes | heir.episodes, isolation=isolation)
+
+
+def faults(history: History, rules: Rulebook, of_network: bool = False) -> list[Fault]:
+    found = []
+    for code, case in history.cases.items():
+        rule = rules[code]
+        verdict = _level(case, rule)
+        level = rule.level if verdict == rule.verdict else ""
+        found.append(Fault(code, verdict, level, case.first, of_network))
+    return found
 
 
 def judge(history: History, rules: Rulebook, since: datetime) -> Health:

@@ -25,4 +25,5 @@ class Rule(Record, frozen=True):
     lasting: Escalation | None = None
     wants_reset: bool = False  # though its verdict is milder
     application: bool = False  # the workload's own fault
+    level: str = ""  # in its vendor's words
     echoes: tuple[str, ...] = ()  # signals that it sets off, and that then say nothing new

@@ -1,6 +1,7 @@
 """Read what a pod asks for, and which nodes would take it apart from their devices."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -61,10 +62,16 @@ def _extended(container: Any) -> dict[str, int]:
 
 def _counts(quantities: Mapping[str, str]) -> dict[str, int]:
     return {
-        name: int(parse_quantity(quantity))  # type: ignore[no-untyped-call]
+        name: _count(quantity)
         for name, quantity in quantities.items()
         if "/" in name and "kubernetes.io/" not in name
     }
+
+
+def _count(quantity: object) -> int:
+    if not re.fullmatch(r"[0-9.]{1,30}([A-Za-z]{0,2}|[eE][-+]?[0-9]{1,2})", str(quantity)):
+        raise ValueError(f"{str(quantity)[:40]!r} is no quantity")  # 1e999999999 would take hours
+    return int(parse_quantity(str(quantity)))  # type: ignore[no-untyped-call]
 
 
 def _messages(status: Any) -> Iterator[str]:

@@ -8,12 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from common.config import values
 from common.kube.api import ApiError, ApiServer
-from common.model.pods import ApiPod, PodName
+from common.kube.demand import demand_of
+from common.model.pods import ApiPod, Choice, PodName
 
 WATCH_SECONDS = 60
 LONGEST_PAUSE_SECONDS = 8.0
 KEPT_DELETED = 500
+TURN, SERVED = "predicate-time", str(2**64 - 1)  # Volcano's annotation, and its last value
 
 
 class Watch:
@@ -77,11 +80,13 @@ class PodWatch(Watch):
 
     def __init__(self, api: ApiServer, node: str, notify: Callable[[], None]) -> None:
         super().__init__(api, "/api/v1/pods", f"spec.nodeName={node}", notify)
+        self.has_listed = False
         self.pods: dict[str, ApiPod] = {}  # replaced, never changed, so that others may read it
 
     def listed(self, items: list[Any]) -> None:
         gone = {uid: replace(pod, deleted=True) for uid, pod in self.pods.items()}
         self._keep(gone | dict(_pod(item, deleted=False) for item in items))
+        self.has_listed = True
 
     def changed(self, item: Any, deleted: bool) -> None:
         uid, pod = _pod(item, deleted)
@@ -153,4 +158,18 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
         resources=frozenset(
             name for c in containers for name in (c.get("resources") or {}).get("limits") or ()
         ),
+        choice=_choice(item),
+    )
+
+
+def _choice(pod: Any) -> Choice | None:
+    demand, annotations = demand_of(pod), pod["metadata"].get("annotations") or {}
+    counts = {name: request.total for name, request in demand.requests.items()}
+    chosen = {
+        name: values.names(annotations[name][:2000]) for name in counts if name in annotations
+    }
+    turn = annotations.get(TURN, "")[:20]
+    number = int(turn) if turn.isdecimal() else 0
+    return (
+        Choice(demand.name, counts, chosen, min(number, 2**63), turn == SERVED) if counts else None
     )

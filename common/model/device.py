@@ -26,6 +26,7 @@ class Device(Record, frozen=True):
     placement: tuple[int, int] | None = None  # first memory slice, and how many
     mps_clients: int = 0  # how many clients one MPS daemon serves on it
     fraction: float = 1.0  # of its GPU's compute
+    cores: int = 0  # of an NPU that can be split by them
     kind: str = "GPU"  # what people call its sort
     # How several pods may use it. `alone`: they may not, and its container can have no other.
     sharing: Literal["any", "replicas", "none", "alone"] = "any"

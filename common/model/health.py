@@ -35,6 +35,16 @@ class Health(Record, frozen=True):
         return self.verdict is not None and not self.runs_work
 
 
+class Fault(Record, frozen=True):
+    """One open case of a device, harmless ones too."""
+
+    signal: str
+    verdict: Level
+    level: str  # in its vendor's words, if its rule has those and was not escalated
+    since: datetime
+    of_network: bool = False
+
+
 class Trouble(Record, frozen=True):
     """A cause and its remedy, in an operator's words."""
 

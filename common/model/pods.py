@@ -34,6 +34,16 @@ class Listing(Record, frozen=True):
     pods: dict[PodName, ListedPod]
 
 
+class Choice(Record, frozen=True):
+    """What a pod asks for, and what a scheduler chose for it in an annotation of that name."""
+
+    name: PodName
+    counts: dict[str, int]  # by resource
+    chosen: dict[str, tuple[str, ...]] = {}
+    turn: int = 0  # when it was chosen
+    is_marked: bool = False  # as served, for that scheduler
+
+
 class ApiPod(Record, frozen=True):
     name: PodName
     started: datetime | None = None
@@ -44,3 +54,4 @@ class ApiPod(Record, frozen=True):
     pending: bool = False  # some container has never started
     controller: str | None = None  # the UID of what would replace it
     resources: frozenset[str] = frozenset()
+    choice: Choice | None = None

@@ -34,6 +34,7 @@ class Pool(Record, frozen=True):
     mps: bool = False
     one_per_container: bool = False
     terms: Terms = Terms()
+    on_demand: bool = False
 
     def picks(self, device: Device) -> bool:
         if PROFILE in self.resource and not device.profile:
@@ -88,3 +89,4 @@ class Applied(Record, frozen=True):
     mig_label: LabelAnswer | None = None
     config: str | None = None  # its name, if it has one
     health_rules: dict[str, RuleChange] = {}
+    lent: dict[str, str] = {}  # by a pod's UID, the instance that was made for it

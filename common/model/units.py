@@ -17,6 +17,7 @@ class Cut(Record, frozen=True):
     unit_mib: int | None = None  # the memory that one unit of a shared device stands for
     mps: bool = False
     one_per_container: bool = False
+    on_demand: bool = False  # its units are cores, and a pod gets an instance made of them
     joint: str = "::"  # in a replica's ID, as its vendor's own plugin has it
 
     @property

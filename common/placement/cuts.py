@@ -27,6 +27,10 @@ def cut_of(pool: Pool, device: Device) -> Cut:
     name, usable = f"{device.title} ({device.profile or device.model})", usable_mib(device)
     if pool.mps and not device.mps_clients:
         raise UserError(f"{name} has no MPS; leave it out of {pool.resource}")
+    if pool.on_demand:
+        if not device.cores:
+            raise UserError(f"{name} has no vNPUs; unset DYNAMIC_VNPU")
+        return Cut("replicas", device.cores, on_demand=True, joint="-")
     shareable = ("any",) if pool.unit_mib else ("any", "replicas")
     if (pool.unit_mib or pool.replicas) and device.sharing not in shareable:
         raise UserError(f"{name} cannot be shared in that way; leave it out of {pool.resource}")
@@ -48,7 +52,7 @@ def cut_of(pool: Pool, device: Device) -> Cut:
         )
     share = usable // pool.replicas or None
     joint = "::" if device.sharing == "any" else "-"
-    return Cut("replicas", pool.replicas, share, pool.mps, pool.one_per_container, joint)
+    return Cut("replicas", pool.replicas, share, pool.mps, pool.one_per_container, joint=joint)
 
 
 def list_bytes(device: Device, cut: Cut) -> int:
@@ -65,7 +69,9 @@ def require_fit(pools: Sequence[Pool], devices: Iterable[Device]) -> None:
     """Raise a UserError unless these pools can be served on these devices."""
     members: defaultdict[str, list[tuple[Pool, Device]]] = defaultdict(list)
     for device in sorted(devices, key=lambda device: device.position):
-        if not device.partitioned and (pool := pool_of(device, pools)):
+        if (pool := pool_of(device, pools)) and not (
+            device.parent if pool.on_demand else device.partitioned
+        ):
             members[pool.resource_of(device)].append((pool, device))
     for resource, pairs in members.items():
         cuts = [(device, cut_of(pool, device)) for pool, device in pairs]

@@ -12,13 +12,15 @@ from common.model.allocation import Allocation, Claim, LedgerState
 from common.model.device import Device, Inventory, Traits
 from common.model.event import Event
 from common.model.glance import Glance
-from common.model.health import Health
+from common.model.health import Fault, Health
 from common.model.holds import Holds
 from common.model.mps import MpsState
 from common.model.orders import Order
 from common.model.partition import Partitioning
+from common.model.pods import Choice
 from common.model.pools import Applied, Pool
 from common.model.readings import Load, Readings
+from common.model.room import Room
 from common.model.status import NodeStatus, ServiceReport
 from common.model.timings import Timing
 
@@ -131,6 +133,9 @@ READINGS = Table("readings", Readings)
 TRAITS = Table("traits", Traits)
 LOAD = Table("load", Load)
 GLANCE = Value("glance", Glance)
+ROOM = Value("room", Room)
+CHOICES = Value("choices", dict[str, Choice])  # by the pod's UID
+FAULTS = Table("faults", tuple[Fault, ...])
 TIMINGS = Table("timings", Timing)
 POOLS = Value("pools", tuple[Pool, ...])  # without their terms, whose variables may be secret
 APPLIED = Value("applied", Applied)

@@ -19,6 +19,7 @@ MIRRORED: dict[keys.Key[Any], keys.Key[Any]] = {
     # Not public, but the commands and the dashboard need them.
     keys.GLANCE: keys.GLANCE,
     keys.LOAD: keys.GLANCE,
+    keys.ROOM: keys.ROOM,
     keys.POOLS: keys.POOLS,
     keys.PARTITIONS: keys.INVENTORY,
     keys.LABELS: keys.LABELS,

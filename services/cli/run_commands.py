@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from common.config.settings import Settings
-from services.cli.options import output_option, with_settings
+from services.cli.options import REDIS_SETTINGS, output_option, with_settings
 from services.cli.output import say
 
 _SERVICES = {
@@ -99,4 +99,21 @@ def serve_cluster(passwords_dir: Path, bind: str, port: int, extra: tuple[str, .
     become_cluster_redis(passwords_dir, bind, port, list(extra))
 
 
-COMMANDS = [agent, demo, redis, *(service_command(*item) for item in _SERVICES.items())]
+@click.command()
+@with_settings(
+    *REDIS_SETTINGS,
+    "kubeconfig",
+    "scheduler_host",
+    "scheduler_port",
+    "scheduler_policy",
+    "log_format",
+    "log_level",
+)
+def scheduler(settings: Settings) -> None:
+    """Run the scheduler extender, which knows single devices."""
+    from services.scheduler.service import serve
+
+    serve(settings)
+
+
+COMMANDS = [agent, demo, redis, scheduler, *(service_command(*item) for item in _SERVICES.items())]

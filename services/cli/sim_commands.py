@@ -15,7 +15,13 @@ from services.cli.output import as_json, say, table
 if TYPE_CHECKING:
     from common.hardware.simulator.state import State
 
-_CLIENTS = ("nv-hostengine", "dcgm-exporter", "nvidia-persistenced", "nvidia_drm")
+_CLIENTS = (
+    "nv-hostengine",
+    "dcgm-exporter",
+    "nvidia-persistenced",
+    "nvidia_drm",
+    "nvidia-mig-manager",
+)
 _SIGNS = (
     *("double-bit", "remap-pending", "remap-failed", "pages-pending", "pages-worn", "thermal"),
     *(

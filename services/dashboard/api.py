@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import flask
-import msgspec
 from flask import request
 
 from common.config import values
 from common.errors import UserError
+from common.process.web import reply
 from common.store.fleet import Fleet, Place
 from common.views.csv_text import as_csv
 from common.views.usage import GROUPINGS, Period, Question, columns_of, fetch_report
@@ -25,10 +25,6 @@ _ALLOCATION_COLUMNS = (
     *("namespace", "pod", "container", "node", "label", "device", "resource"),
     *("unit_count", "state", "since", "withheld"),
 )
-
-
-def reply(body: object, status: int = 200) -> flask.Response:
-    return flask.Response(msgspec.json.encode(body), status, mimetype="application/json")
 
 
 def add_routes(app: flask.Flask, fleet: Fleet) -> None:

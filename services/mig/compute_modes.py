@@ -49,7 +49,7 @@ class ComputeModes:
         }
         may_retry = self._failure is None or time.monotonic() - self._failed_at > RETRY_SECONDS
         has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, due.keys())
-        if due and at_rest and may_retry and has_ledger and not state.lease:
+        if due and at_rest and may_retry and has_ledger and not (state.lease or self._desk.rival()):
             ours |= due.keys()
             self._setting = threading.Thread(target=self._set, args=(due,), daemon=True)
             self._setting.start()

@@ -18,6 +18,7 @@ from common.model.partition import Partitioning
 from common.model.record import utc_now
 from common.process.service import Service
 from services.mig import journal
+from services.mig.rivals import Rivals
 from services.mig.state import WorkerState, state_file
 
 
@@ -52,6 +53,7 @@ class Desk:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.api = find_api_server(service.settings)
+        self.rivals = Rivals(service)
         self.scene: Scene | None = None
         self.changed = threading.Condition()
         self.cutting = threading.Lock()
@@ -65,6 +67,14 @@ class Desk:
     def known_scene(self) -> Scene:
         assert self.scene, "orders begin only once the node is known"
         return self.scene
+
+    @property
+    def resources(self) -> set[str]:
+        names = {assignment.resource for assignment in self.state.applied.assignments.values()}
+        return names | {pool.resource for pool in self.state.pools or ()}
+
+    def rival(self) -> str | None:
+        return self.rivals.find(self.resources)
 
     def ask_prober_to_look(self) -> None:
         self.recut = time.monotonic()

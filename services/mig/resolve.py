@@ -32,7 +32,10 @@ def resolve(
     parents = {device.parent for device in devices.values()}
     for device in sorted(devices.values(), key=lambda device: device.position):
         old, wait = before.assignments.get(device.id), frozen.get(device.parent or device.id)
-        if device.partitioned:
+        on_demand = (pool := pool_of(device, pools)) and pool.on_demand
+        if on_demand and device.parent and not old:  # its pod has units of its parent
+            continue
+        if device.partitioned and not on_demand:
             if device.id not in parents:
                 left_out[device.id] = wait or "it is in MIG mode, and has no instance"
             continue

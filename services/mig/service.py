@@ -22,6 +22,7 @@ from services.mig.compute_modes import ComputeModes
 from services.mig.desk import Desk, Scene
 from services.mig.intake import SERVER_SECONDS, Intake
 from services.mig.layouts.upkeep import Upkeep
+from services.mig.lender import Lender
 from services.mig.live_config import STILL_SECONDS, LiveConfig
 from services.mig.notice import SchedulerNotice
 from services.mig.orders import driver
@@ -39,6 +40,7 @@ INPUT_KEYS = (
     keys.ALLOCATIONS,
     keys.LABELS,
     keys.HEALTH,
+    keys.CHOICES,
 )
 CONFIG = "config"  # the owner of holds that a change of config needs
 EARLIER_POD = "earlier-pod"
@@ -76,6 +78,7 @@ class Worker:
         self._config = LiveConfig(desk)
         self._modes = ComputeModes(desk)
         self._upkeep = Upkeep(desk)
+        self._lender = Lender(desk)
         self._runner = Runner(desk)
         self._auto_reset = AutoReset(desk)
         self._notice = SchedulerNotice(desk)
@@ -99,6 +102,7 @@ class Worker:
         self._desk.show(scene)
         if (labels := view[keys.LABELS] if self._desk.api else {}) is not None:
             self._desk.update(lambda state: driver.follow_labels(state, labels))
+        self._desk.rivals.follow(self._desk.resources)
         self._upkeep.step(scene, labels)
         self._drop_remedies(scene)
         self._auto_reset.step(scene)
@@ -107,6 +111,7 @@ class Worker:
             follow_instances(self._desk, scene, self._upkeep.frozen(scene).keys())
         pools = self._config.pools(scene, labels)
         self._desk.update(lambda state: self._apply_config(state, scene, pools))
+        self._lender.step(scene, view[keys.CHOICES])
         self._publish(self._desk.state, scene)
         return STILL_SECONDS if self._config.is_changing else None
 
@@ -157,6 +162,7 @@ class Worker:
             mig_label=state.mig.label_answer,
             config=state.config_name,
             health_rules=state.health_rules,
+            lent=state.applied.lent,
         )
         state = replace(state, applied=applied).with_holds(CONFIG, moving)
         state = self._modes.follow(state, scene)

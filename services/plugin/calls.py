@@ -18,6 +18,7 @@ from services.plugin.handover import Handover
 from services.plugin.offer import Lot, Offer
 from services.plugin.preference import prefer
 from services.plugin.refusals import portions_of, why_never, why_not_yet
+from services.plugin.steering import Steering
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Calls:
         self._mps = find_mps(settings)
         self._handover = Handover(settings, resource, self._mps)
         self._on_stream = on_stream
+        is_steered = board.offer and board.offer.is_steered(resource)
+        self._steering = Steering(resource, board, settings) if is_steered else None
 
     def methods(self) -> dict[str, Callable[..., Any]]:
         timed = {
@@ -89,7 +92,10 @@ class Calls:
         for wish in request.container_requests:
             try:
                 available, required = wish.available_deviceIDs[:], wish.must_include_deviceIDs[:]
-                chosen = prefer(
+                steered = self._steering and self._steering.prefer(
+                    available, required, wish.allocation_size
+                )
+                chosen = steered or prefer(
                     self._offer, self._resource, available, required, wish.allocation_size
                 )
             except Exception:
@@ -111,7 +117,9 @@ class Calls:
                 context.abort(grpc.StatusCode.NOT_FOUND, message)
             answer = response.container_responses.add()
             portions = portions_of(offer, self._resource, groups)
-            if why_never(self._resource, portions):
+            if self._steering:
+                devices = self._steering.devices_for(groups) or []
+            if why_never(self._resource, portions) or (groups and not devices):
                 self._handover.fill_none(answer, inventory)
             else:
                 self._handover.fill_shares(answer, portions)
@@ -126,6 +134,8 @@ class Calls:
         reason = why_never(self._resource, portions)
         for portion in (portion for portion in portions if portion.lot.cut.mps):
             reason = reason or why_not_yet(offer, portion) or self._why_no_mps(portion.lot)
+        if self._steering:
+            reason = reason or self._steering.refusal(request.devices_ids[:])
         if reason:
             log.warning("a container may not start: %s", reason)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"microgpu: {reason}")

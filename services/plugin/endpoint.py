@@ -9,6 +9,7 @@ import grpc
 
 from common.kube import rpc
 from common.kube.proto import deviceplugin_pb2 as pb
+from common.kube.rivals import rivals_for
 from common.process.service import Service
 from services.plugin.board import Board
 from services.plugin.calls import Calls
@@ -21,6 +22,7 @@ STREAM_SECONDS = 3.0  # from Register to the kubelet's ListAndWatch
 FIRST_PAUSE_SECONDS = 0.002  # a new kubelet.sock exists a moment before it listens
 LAST_PAUSE_SECONDS = 2.0
 POLL_SECONDS = 0.2  # while unregistered, in case the folder cannot be watched
+RIVAL_SECONDS, RIVAL_RETURN_SECONDS = 1.0, 35.0  # NVIDIA's plugin tries again after 30 s
 
 
 def socket_path(plugin_dir: Path, resource: str) -> Path:
@@ -38,6 +40,7 @@ class Endpoint:
         self._server: grpc.Server | None = None
         self._bound: str | None = None
         self._kubelet: str | None = None
+        self._rival_seen: tuple[str, float] | None = None
         self._pause = FIRST_PAUSE_SECONDS
         self._tried_at = self._not_before = 0.0
         self._due = threading.Event()
@@ -84,9 +87,24 @@ class Endpoint:
             self._kubelet, self._pause, self._not_before = kubelet, FIRST_PAUSE_SECONDS, 0.0
         if kubelet is None:
             self.trouble = f"there is no {self._kubelet_socket}; is the kubelet running?"
+        elif self._yields_to_rival(kubelet, now):
+            return RIVAL_SECONDS
         elif now >= self._not_before:
             self._register()
         return min(POLL_SECONDS, max(self._not_before - now, 0.001) if kubelet else POLL_SECONDS)
+
+    def _yields_to_rival(self, kubelet: str, now: float) -> bool:
+        """Two plugins for one resource would take it from each other by turns."""
+        if rival := rivals_for(self._socket.parent, [self._resource]).get(self._resource):
+            self._rival_seen = kubelet, now
+            self.trouble = (
+                f"another plugin serves {self._resource} on {rival}, so we do not register it; "
+                "take that plugin off this node"
+            )
+            return True
+        # A new kubelet removes every socket, and the rival may be about to make its own again.
+        seen_with, seen_at = self._rival_seen or (kubelet, 0)
+        return seen_with != kubelet and now - seen_at < RIVAL_RETURN_SECONDS
 
     def _serve(self) -> bool:
         self._stop_server()  # first: a server that stops removes whatever has its socket's name

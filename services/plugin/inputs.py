@@ -5,6 +5,7 @@ from common.model.device import Device, Inventory
 from common.model.health import Health
 from common.model.holds import Holds
 from common.model.mps import MpsState
+from common.model.pods import Choice
 from common.model.pools import Applied
 from common.model.record import Record
 from common.store import keys
@@ -18,6 +19,7 @@ INPUT_KEYS = (
     keys.HOLDS,
     keys.LEDGER,
     keys.MPS,
+    keys.CHOICES,
 )
 
 
@@ -32,6 +34,7 @@ class Inputs(Record, frozen=True):
     init_units: tuple[str, ...]
     mps_clients: dict[str, tuple[str, ...]] = {}
     mps: MpsState | None = None
+    choices: dict[str, Choice] = {}
 
 
 def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
@@ -49,6 +52,7 @@ def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
     if not (inventory and applied and holds):
         return None
     pods, mps = ledger or old or LedgerState(), view[keys.MPS] or (old.mps if old else None)
+    choices = view[keys.CHOICES]
     return Inputs(
         inventory,
         dict(devices),
@@ -58,4 +62,5 @@ def merge_inputs(old: Inputs | None, view: View, boot: str) -> Inputs | None:
         pods.init_units,
         pods.mps_clients,
         mps,
+        (old.choices if old else {}) if choices is None else choices,
     )

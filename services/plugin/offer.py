@@ -39,13 +39,22 @@ class Offer:
     withdrawn: dict[str, str] = field(default_factory=dict)
     effective_holds: dict[str, tuple[str, ...]] = field(default_factory=dict)
     links: dict[str, dict[str, int]] = field(default_factory=dict)
+    steers: bool = False
+
+    def is_steered(self, resource: str) -> bool:
+        """Volcano chooses only among devices that have rules for their fitting."""
+        fittings = self.inputs.inventory.fittings
+        return self.steers and not fittings.keys().isdisjoint(self.lots.get(resource, ()))
 
     def needs_pre_start(self, resource: str) -> bool:
-        return any(lot.cut.may_refuse for lot in self.lots.get(resource, {}).values())
+        lots = self.lots.get(resource, {}).values()
+        return self.is_steered(resource) or any(lot.cut.may_refuse for lot in lots)
 
 
-def build_offer(inputs: Inputs, boot: str) -> Offer:
-    offer = Offer(inputs, UnitOwners(inputs.devices), links=dict(inputs.inventory.links))
+def build_offer(inputs: Inputs, boot: str, steers: bool = False) -> Offer:
+    offer = Offer(
+        inputs, UnitOwners(inputs.devices), links=dict(inputs.inventory.links), steers=steers
+    )
     init_units = offer.device_of.group(inputs.init_units)
     held: defaultdict[str, list[str]] = defaultdict(list)
     for hold in inputs.holds.holds:
@@ -91,7 +100,7 @@ def _why_unfit(device: Device, inputs: Inputs, boot: str) -> str | None:
         return "its health is not known"
     if not health.serves:
         return health.reason
-    if device.partitioned:
+    if device.partitioned and not inputs.applied.assignments[device.id].cut.on_demand:
         return "it is in MIG mode"
     if inputs.applied.assignments[device.id].epoch != inputs.inventory.epoch:
         return inputs.applied.left_out.get(device.id, "it has no pool since the driver was loaded")

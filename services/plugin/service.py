@@ -51,7 +51,7 @@ class Plugin:
         self._seen: tuple[View, str, bool] | None = None
         saved, boot = service.load(self._snapshot), self._host.boot_id()
         if saved and saved.inventory.epoch.boot == boot:
-            self._board.post(build_offer(saved, boot))
+            self._board.post(build_offer(saved, boot, service.settings.volcano))
         self.sockets = Sockets(self._board, service)
 
     def step(self) -> float | None:
@@ -85,7 +85,7 @@ class Plugin:
         if inputs := merge_inputs(offer.inputs if offer else None, view, boot):
             inputs = replace(inputs, mps=None) if seen[2] else inputs
             self._keep_snapshot(inputs)  # first: a successor must know all that the kubelet does
-            self._board.post(build_offer(inputs, boot))
+            self._board.post(build_offer(inputs, boot, self._service.settings.volcano))
             self.sockets.follow_offer()
 
     def _mps_is_silent(self) -> bool:

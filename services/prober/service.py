@@ -159,6 +159,9 @@ class Prober:
             keys.DEVICES.holding(devices),
             keys.PARTITIONS.holding(survey.partitions()),
             keys.TRAITS.holding(survey.traits()),
+            keys.FAULTS.holding(
+                survey.faults(self._rules(survey)) if self._service.settings.volcano else {}
+            ),
             keys.HEALTH.holding(survey.health()),
             keys.READINGS.holding({id: r for card in cards for id, r in card.readings.items()}),
         )

@@ -9,7 +9,7 @@ from common.health import policy
 from common.health.policy import History
 from common.health.rulebook import Rulebook
 from common.model.device import Device, DeviceNode, Epoch, Fitting, Traits
-from common.model.health import Health, RuleChange, Trouble
+from common.model.health import Fault, Health, RuleChange, Trouble
 from common.model.partition import Partitioning
 from common.model.record import Record
 from services.prober.driver import Links
@@ -69,6 +69,17 @@ class Survey(Record, frozen=True):
     def fittings(self) -> dict[str, Fitting]:
         cards = sorted(self.cards.values(), key=lambda card: card.devices[0].index)
         return {id: fitting for card in cards for id, fitting in card.fittings.items()}
+
+    def faults(self, rules: Rulebook) -> dict[str, tuple[Fault, ...]]:
+        """By device; the switch's under the empty name."""
+        own = self.histories | {"": self.switch_history}
+        return {
+            id: (
+                *policy.faults(own.get(id, History()), rules),
+                *policy.faults(self.networks.get(id, History()), rules, True),
+            )
+            for id in sorted({*own, *self.networks})
+        }
 
     def traits(self) -> dict[str, Traits]:
         return {id: own for card in self.cards.values() for id, own in card.traits.items()}

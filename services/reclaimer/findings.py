@@ -10,6 +10,7 @@ from common.model.health import Health
 from common.model.pods import ApiPod, PodName
 from common.model.pools import Applied
 from common.model.shares import Share
+from common.placement.choices import read_choice
 
 GONE_SECONDS = 5.0  # a restored instance may come back under the same UUID
 DEAD_SECONDS = 5.0  # to see whether other GPUs fail with it
@@ -118,3 +119,29 @@ def find_on_dead_devices(
         name, fault = devices[entry.device].title, health[entry.device].reason
         reason = f"is on {name}, which is dead ({fault})"
         yield Finding(entry.pod_uid or "", pod.name, kind, reason, remedy, DEAD_SECONDS, flees=True)
+
+
+def find_misplaced(
+    pods: Mapping[str, ApiPod], allocations: Iterable[Allocation], devices: Mapping[str, Device]
+) -> Iterator[Finding]:
+    """Pods that were given other devices than their scheduler chose, and so will never start."""
+    for entry in allocations:
+        pod = pods.get(entry.pod_uid or "")
+        if not (pod and pod.choice and pod.pending) or pod.terminating or pod.deleted:
+            continue
+        chosen = read_choice(pod.choice.chosen.get(entry.resource, ()), devices.values())
+        is_whole = entry.device in devices and not devices[entry.device].parent
+        if chosen and chosen.devices and is_whole and entry.device not in chosen.devices:
+            reason = (
+                f"cannot start: it was given {entry.device}, which its scheduler did not choose"
+            )
+            remedy = None if pod.controller else START_ANEW
+            yield Finding(
+                entry.pod_uid or "",
+                pod.name,
+                "PodDoesNotFit",
+                reason,
+                remedy,
+                MISFIT_SECONDS,
+                pod.controller,
+            )

@@ -11,6 +11,7 @@ from common.store.node import View
 from services.reclaimer.evidence import Sight
 from services.reclaimer.findings import (
     find_misfits,
+    find_misplaced,
     find_on_dead_devices,
     find_overuse,
     find_stranded,
@@ -59,6 +60,7 @@ class Inspection:
                 settings.clean_up_pods,
             ),
             *find_misfits(pods, allocations.values(), applied),
+            *find_misplaced(pods if settings.volcano else {}, allocations.values(), devices),
             *find_overuse(pods, shares, applied, devices),
             *find_on_dead_devices(
                 pods, allocations.values(), view[keys.HEALTH], devices, settings.auto_evict

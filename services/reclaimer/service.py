@@ -13,7 +13,7 @@ from common.kube.watch import LabelWatch, PodWatch
 from common.model.advertised import Advertised
 from common.model.allocation import Allocation, Claim, LedgerState
 from common.model.device import Device, Epoch
-from common.model.pods import PodName
+from common.model.pods import Choice, PodName
 from common.model.pools import Applied
 from common.model.record import utc_now
 from common.model.units import UnitOwners
@@ -93,6 +93,7 @@ class Reclaimer:
             keys.ALLOCATIONS.holding(allocations),
             keys.LEDGER.holding(state),
             keys.LABELS.holding(labels),
+            keys.CHOICES.holding(self._choices(allocations)),
         )
         self._service.warning("api", self._api_trouble())
 
@@ -103,6 +104,16 @@ class Reclaimer:
         if sight.listing and (fresh_claim or unconfirmed or nameless):
             return EAGER_SECONDS
         return POLL_SECONDS if state.busy else None
+
+    def _choices(self, allocations: Mapping[str, Allocation]) -> dict[str, Choice] | None:
+        if not (self._service.settings.volcano and self._pods and self._pods.has_listed):
+            return None
+        holders = {entry.pod_uid for entry in allocations.values()}
+        return {
+            uid: pod.choice
+            for uid, pod in self._pods.pods.items()
+            if pod.choice and (uid in holders or not (pod.finished or pod.deleted))
+        }
 
     def _stored_ledger(self) -> Ledger:
         view = self._service.store.read(keys.ALLOCATIONS, keys.LEDGER)

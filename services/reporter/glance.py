@@ -18,7 +18,8 @@ def glance_of(status: NodeStatus, view: View, load: Mapping[str, Load]) -> Glanc
     health, taken = view[keys.HEALTH], units_by("device", view[keys.ALLOCATIONS].values())
     tiles = []
     for gpu in (device for device in devices if not device.parent):
-        parts = [device for device in devices if device.parent == gpu.id] or [gpu]
+        parts = [device for device in devices if device.parent == gpu.id]
+        parts = [gpu] if gpu.id in status.pools or not parts else parts
         allocated = sum(
             min(1, taken.get(part.id, 0) / status.cuts.get(part.id, Cut()).units) * part.fraction
             for part in parts

@@ -22,8 +22,10 @@ from services.reporter.kubernetes_events import KubernetesEvents
 from services.reporter.metrics import METRIC_KEYS, NodeMetrics
 from services.reporter.node_condition import NodeCondition
 from services.reporter.node_labels import NodeLabels
+from services.reporter.room import Rooms
 from services.reporter.summary import INPUT_KEYS, summarise
 from services.reporter.usage import UsageBook
+from services.reporter.volcano import Volcano
 from services.reporter.web import Reply, WebServer
 
 
@@ -37,7 +39,15 @@ def run(service: Service) -> None:
     server = WebServer(service.settings, routes)
     threading.Thread(target=server.serve_forever, args=(60,), daemon=True).start()
     # New readings and timings can wait for the next tick.
-    others = (keys.HEALTH, keys.JOBS, keys.EVENTS, keys.PARTITIONS, keys.LABELS, keys.TRAITS)
+    others = (
+        keys.HEALTH,
+        keys.JOBS,
+        keys.EVENTS,
+        keys.PARTITIONS,
+        keys.LABELS,
+        keys.TRAITS,
+        keys.FAULTS,
+    )
     try:
         service.loop(reporter.step, follow=[*INPUT_KEYS, *others])
     finally:
@@ -55,6 +65,7 @@ class Reporter:
         # Each on a thread of its own, so that a slow outside costs the node nothing.
         self._couriers: list[Courier] = []
         settings = service.settings
+        self._rooms = Rooms()
         self._mirror: Courier | None = None
         if cluster := cluster_server(settings):
             self._mirror = Courier(service, "mirror", Mirror(service.store, cluster).copy)
@@ -66,6 +77,8 @@ class Reporter:
             self._couriers.append(Courier(service, "MIG label", MigLabel(service, api).follow))
             self._couriers.append(Courier(service, "condition", NodeCondition(service, api).follow))
             self._couriers.append(Courier(service, "node labels", NodeLabels(service, api).follow))
+            if settings.volcano:
+                self._couriers.append(Courier(service, "device info", Volcano(service, api).follow))
             if settings.warn_scheduler:
                 self._couriers.append(Courier(service, "counts", Counts(service, api).follow))
 
@@ -76,8 +89,9 @@ class Reporter:
             status = summarise(view, time.monotonic(), VERSION)
             readings = view[keys.READINGS] if status.services["prober"].running else {}
             load = {id: Load.of(found) for id, found in readings.items()}
+            room = keys.ROOM.holding(self._rooms.of(status, view))
             glance = keys.GLANCE.holding(glance_of(status, view, load))
-            store.publish(keys.STATUS.holding(status), keys.LOAD.holding(load), glance)
+            store.publish(keys.STATUS.holding(status), keys.LOAD.holding(load), glance, room)
             store.beat()
         except (StoreUnavailable, UserError) as error:
             self._latest = NodeMetrics(settings, NodeStatus(False, (str(error),)))

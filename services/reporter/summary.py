@@ -51,7 +51,8 @@ def summarise(view: View, now: float, version: str) -> NodeStatus:
     services = (*NODE_SERVICES, "mps") if uses_mps or "mps" in live else NODE_SERVICES
     withheld = applied.left_out | advertised.withdrawn
     for id, device in devices.items():
-        if not (id in applied.assignments or id in withheld or device.partitioned):
+        is_served = id in applied.assignments or device.parent in applied.assignments
+        if not (is_served or id in withheld or device.partitioned):
             withheld[id] = "the mig service has not put it in a pool yet"
     return NodeStatus(
         ready=not problems,

@@ -1,19 +1,14 @@
 """The shipped manifests and the image built from the Dockerfile, in a real cluster."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.agent import Keys, connect
 from tests.support.cluster import asking, container
+from tests.support.installation import CACHE, DEPLOY, Installation
 from tests.support.waiting import wait_for, wait_until_equal
-
-DEPLOY = Path(__file__).parents[2] / "deploy"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "microgpu/image"
 
 # Run in the cluster's network with the read-only user's password on standard input.
 READER = """
@@ -40,63 +35,19 @@ except redis.ResponseError as error:
 """
 
 
-class Installation:
-    def __init__(self, cluster):
-        self.cluster = cluster
-        self.node = Keys(connect(f"unix://{cluster.dir}/lib/microgpu/redis.sock"), "node1")
-
-    def kubectl(self, *words):
-        return self.cluster.kubectl("-n", "microgpu", *words)
-
-    def microgpu(self, *words, inside="deploy/microgpu-redis"):
-        return self.kubectl("exec", inside, "--", "microgpu", *words)
-
-    def agent_pod(self):
-        (pod,) = self.cluster.get(
-            "-n", "microgpu", "pods", "-l", "app.kubernetes.io/component=agent"
-        )["items"]
-        return pod
-
-    def wait_until_sound(self):
-        self.kubectl("rollout", "status", "daemonset/microgpu-agent", "--timeout=120s")
-
-        def state():
-            status = self.node.status()
-            return status.get("ready"), status.get("warnings")
-
-        wait_until_equal(state, (True, []), 60)
-
-    def mirrored_ledger(self):
-        rows = json.loads(self.microgpu("allocations", "-o", "json"))
-        return {(row["pod"], row["container"], row["device"]) for row in rows}
-
-    def apply_example(self, name):
-        text = (DEPLOY / "examples" / name).read_text()
-        here = text.replace(
-            "debian:bookworm-slim", "localhost/busybox:test"
-        )  # there is no registry
-        self.cluster.kubectl("apply", "-f", "-", stdin=here)
-
-
 @pytest.fixture(scope="module")
 def installed(cluster):
-    assert (CACHE / "microgpu.tar").exists(), "run tests/e2e/build-image, as `make e2e` does"
-    cluster.run("ctr", "-n", "k8s.io", "images", "import", CACHE / "microgpu.tar")
+    installation = Installation(cluster)
     cluster.run(DEPLOY / "create-secret")
     cluster.kubectl("apply", "-k", DEPLOY / "simulator")
-    installation = Installation(cluster)
-    service = cluster.get("-n", "microgpu", "service", "microgpu-redis")
-    installation.address = service["spec"]["clusterIP"]
-    name = "microgpu-redis.microgpu.svc.cluster.local"
-    (cluster.dir / "lib/dns/redis").write_text(f"{installation.address} {name}\n")
+    installation.name_the_redis()
     try:
         installation.kubectl("rollout", "status", "deployment/microgpu-redis", "--timeout=120s")
         installation.wait_until_sound()
         wait_until_equal(cluster.allocatable, 8)
         yield installation
     finally:
-        for log in sorted(cluster.dir.glob("log/pods/microgpu_*/*/*.log")):
-            print(log, log.read_text()[-5000:], sep="\n")
+        installation.print_logs()
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from common.kube import rpc
 from common.kube.proto import deviceplugin_pb2 as pb
 
-FOLDER = Path("/var/lib/kubelet/device-plugins")
+FOLDER = Path(os.environ.get("KUBELET_DIR", "/var/lib/kubelet"), "device-plugins")
 
 
 def main(resource, *units):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from common.config.foreign.huawei_faults import sources_in, translate
+from common.hardware.ascend.device_info import as_go, check_code
 from common.health import policy
 from common.health.ascend import LINK_DOWN
 from common.health.rulebook import Rulebook
@@ -108,3 +109,9 @@ def test_a_box_of_16_is_split_at_matching_places():
     fittings = {str(n): Fitting(ring=f"r{n // 8}", mirrors=True) for n in range(16)}
     chosen = in_rings([id for id in fittings if id not in ("0", "9")], [], 10, fittings)
     assert sorted(map(int, chosen)) == [2, 3, 4, 5, 6, 10, 11, 12, 13, 14]
+
+
+def test_the_check_code_is_the_one_that_clusterd_expects():
+    listed = {"huawei.com/Ascend910-Fault": "[]", "huawei.com/Ascend910": "Ascend910-0"}
+    vector = "242e25813cac93bbef598bb2b383e602b1bb7f9aa23ffaffeccc20cbe8db1e7b"
+    assert (check_code(listed, 1700000000), as_go("<&")) == (vector, r'"\u003c\u0026"')

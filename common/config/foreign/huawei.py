@@ -40,6 +40,8 @@ def _is_foreign(pool: Pool, vendor: str) -> bool:
 
 
 def _for_npus(npus: Sequence[Device], settings: Settings) -> list[Pool]:
+    if settings.dynamic_vnpu:
+        return [Pool("huawei.com/npu-core", on_demand=True)]
     if not settings.huawei_names:
         return [Pool(RESOURCE)]
     resource = f"huawei.com/{npus[0].id.partition('-')[0]}"

@@ -59,7 +59,8 @@ class ChipReader:
     def card(self, signs: Signs, is_reachable: bool) -> Card:
         if is_reachable:  # or else its vNPUs are taken to be as they were
             self._read_virtuals()
-        npu = replace(self.device, partitioned=bool(self._virtuals))
+        cores = 0 if self._virtuals is None else self._cores
+        npu = replace(self.device, partitioned=bool(self._virtuals), cores=cores)
         devices, readings = [npu], {npu.id: self._readings()}
         nodes: dict[str, tuple[DeviceNode, ...]] = {
             npu.id: (self._tree.node(f"davinci{self.chip.physical}"),)
@@ -76,6 +77,7 @@ class ChipReader:
                 memory_mib=profile.memory_mib,
                 fraction=profile.slices / (self._cores or profile.slices),
                 sharing="alone",
+                cores=0,
             )
             devices.append(child)
             nodes[child.id] = (self._tree.node(f"davinci{id}", f"vdavinci{id}"),)

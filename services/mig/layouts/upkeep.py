@@ -116,7 +116,7 @@ class Upkeep:
     def _follow_label(self, value: str | None, gpus: list[Partitioning]) -> None:
         """In one write: a label on record as seen must have its order or its answer."""
         desk, state = self._desk, self._desk.state
-        if value == state.mig.label:
+        if value == state.mig.label or desk.rival():  # that one answers the label
             return
         if (earlier := state.orders.get(state.mig.label_order or "")) and earlier.is_open:
             state = state.with_order(replace(earlier, cancelled_by="a new label"))
@@ -157,6 +157,8 @@ class Upkeep:
                 continue
             desired = mig.desired.get(gpu.gpu) or self._first_wish(gpu)
             tries = self._tried.setdefault(gpu.gpu, [])
+            if desired and desired.wish != gpu.counts(gpu.layout) and desk.rival():
+                desired = None  # it serves as the rival cut it
             if desired is None or desired.wish == gpu.counts(gpu.layout):
                 settle = WorkerState.with_settled
                 desk.update(functools.partial(settle, gpu=gpu.gpu, desired=desired, epoch=epoch))

@@ -92,6 +92,16 @@ class Recut:
                 return f"job {id}, which resets the same GPU"
         if state.releases:
             return "the driver to be resumed"
+        if rival := self._desk.rival():
+            if not self._waits:
+                raise OrderEnded(f"no layout is changed beside {rival}; stop it first", "refused")
+            return f"{rival} to stop"
+        if lent := [
+            id
+            for id in ours
+            if id in state.applied.assignments and state.applied.assignments[id].cut.on_demand
+        ]:
+            raise OrderEnded(f"{scene.name_of(lent[0])} is cut as pods need it", "refused")
         seen = self._desk.prober_has_looked and scene.partitions.keys() >= ours
         return None if seen else "the prober to see the GPUs"
 

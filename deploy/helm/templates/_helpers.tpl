@@ -1,0 +1,93 @@
+{{- define "microgpu.labels" -}}
+app.kubernetes.io/name: microgpu
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "microgpu.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- with .Values.image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* A Service named "http" or "redis" would set our variables. */}}
+{{- define "microgpu.pod" -}}
+enableServiceLinks: false
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "microgpu.nobody" -}}
+securityContext: {runAsNonRoot: true, runAsUser: 65534, runAsGroup: 65534, seccompProfile: {type: RuntimeDefault}}
+{{- end }}
+
+{{- define "microgpu.confined" -}}
+securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+{{- end }}
+
+{{- define "microgpu.secret" -}}
+{{ .Values.redis.existingSecret | default "microgpu-redis" }}
+{{- end }}
+
+{{- define "microgpu.hasRedis" -}}
+{{ if or .Values.redis.enabled .Values.redis.url }}yes{{ end }}
+{{- end }}
+
+{{/* Takes the root and a user. */}}
+{{- define "microgpu.redisEnv" -}}
+{{- $redis := (index . 0).Values.redis }}{{ $user := index . 1 }}
+{{- $url := ternary "redis://microgpu-redis:6379" $redis.url $redis.enabled -}}
+- {name: CLUSTER_REDIS_URL, value: {{ replace "://" (printf "://%s@" $user) $url | quote }}}
+- {name: CLUSTER_REDIS_PASSWORD_FILE, value: /etc/microgpu/passwords/{{ $user }}}
+{{- end }}
+
+{{- define "microgpu.readerVolume" -}}
+- name: password
+  secret: {secretName: {{ include "microgpu.secret" . }}, items: [{key: reader, path: reader}]}
+{{- end }}
+
+{{/* What the two DaemonSets share. */}}
+{{- define "microgpu.onNodes" -}}
+{{ include "microgpu.pod" . }}
+priorityClassName: {{ .Values.priorityClassName | quote }}
+hostPID: true
+terminationGracePeriodSeconds: 15
+tolerations: {{ toJson .Values.tolerations }}
+{{- with .Values.runtimeClassName }}
+runtimeClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, and whether nodes with NPUs count. */}}
+{{- define "microgpu.affinity" -}}
+{{- $values := (index . 0).Values }}
+{{- if kindIs "map" $values.affinity -}}
+affinity: {{ toJson $values.affinity }}
+{{- else if not (or $values.simulate $values.nodeSelector) -}}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+        - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
+        {{- if index . 1 }}
+        - matchExpressions: [{key: workerselector, operator: In, values: [dls-worker-node]}]
+        {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "microgpu.nodeName" -}}
+- {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+{{- end }}
+
+{{- define "microgpu.env" -}}
+{{- range $name, $value := . }}
+{{- if not (or (kindIs "invalid" $value) (eq (toString $value) "")) }}
+- {name: {{ $name }}, value: {{ toString $value | quote }}}
+{{- end }}
+{{- end }}
+{{- end }}

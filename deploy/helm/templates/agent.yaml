@@ -1,0 +1,82 @@
+{{- $v := .Values }}
+{{- $root := $v.kubelet.dir | default (get (dict "microk8s" "/var/snap/microk8s/common/var/lib/kubelet" "k0s" "/var/lib/k0s/kubelet") $v.kubelet.distribution) | default "/var/lib/kubelet" }}
+{{- /* A kubelet keeps its plugins' sockets here whatever its root is; microk8s links that path to its own. */}}
+{{- $plugins := $v.kubelet.pluginDir | default (ternary (printf "%s/device-plugins" $root) "/var/lib/kubelet/device-plugins" (eq $v.kubelet.distribution "microk8s")) }}
+{{- $inside := eq $plugins (printf "%s/device-plugins" $root) }}
+{{- $env := dict "HOST_ROOT" "/host" "POD_LOGS_DIR" "/host/var/log/pods" "CONFIG_FILE" "/etc/microgpu/configs" "MPS_SHM_DIR" "/dev/shm/microgpu-mps" "REDIS_URL" "unix:///var/lib/microgpu/redis.sock" }}
+{{- $env = merge $env (dict "SIMULATE" $v.simulate "DEFAULT_CONFIG" $v.config.default "MIG_STRATEGY" $v.migStrategy "DEVICE_ID_STRATEGY" $v.deviceIDStrategy "NVIDIA_DRIVER_ROOT" $v.nvidiaDriverRoot) }}
+{{- with $v.deviceListStrategy }}{{ $_ := set $env "DEVICE_LIST_STRATEGY" (join "," .) }}{{ end }}
+{{- if not $v.gfd.enabled }}{{ $_ := set $env "NODE_LABELS" "false" }}{{ end }}
+{{- if not $inside }}{{ $_ := set $env "DEVICE_PLUGIN_DIR" "/var/lib/device-plugins" }}{{ end }}
+{{- if $v.ascend.enabled }}
+{{- $_ := set $env "LD_LIBRARY_PATH" "/usr/local/Ascend/driver/lib64/driver:/usr/local/Ascend/driver/lib64/common" }}
+{{- $_ := set $env "ASCEND_FAULT_CONFIGMAP" "kube-system/mindx-dl-fault-config" }}
+{{- end }}
+{{- if $v.ascend.volcano }}{{ $_ := set $env "VOLCANO" "true" }}{{ end }}
+{{- range $name, $value := $v.settings }}{{ $_ := set $env $name $value }}{{ end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: microgpu-agent, namespace: {{ .Release.Namespace }}}
+spec:
+  selector:
+    matchLabels: {{- include "microgpu.labels" "agent" | nindent 6 }}
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 1}}
+  template:
+    metadata:
+      labels: {{- include "microgpu.labels" "agent" | nindent 8 }}
+      annotations: {kubectl.kubernetes.io/default-container: agent}
+    spec:
+      serviceAccountName: microgpu-agent
+      {{- include "microgpu.onNodes" . | nindent 6 }}
+      {{- include "microgpu.affinity" (list . $v.ascend.enabled) | nindent 6 }}
+      containers:
+        - name: agent
+          {{- include "microgpu.image" . | nindent 10 }}
+          args: [agent]
+          env:
+            {{- include "microgpu.nodeName" . | nindent 12 }}
+            {{- include "microgpu.env" $env | indent 12 }}
+            {{- if include "microgpu.hasRedis" . }}
+            {{- include "microgpu.redisEnv" (list . "agent") | nindent 12 }}
+            {{- end }}
+          ports: [{name: http, containerPort: 8080}]
+          livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 3, timeoutSeconds: 3}
+          resources: {{ toJson $v.resources }}
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/microgpu}
+            - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: true, mountPropagation: HostToContainer}
+            - {name: device-plugins, mountPath: {{ ternary "/var/lib/kubelet/device-plugins" "/var/lib/device-plugins" $inside }}}
+            - {name: cdi, mountPath: /var/run/cdi}
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: host-dev, mountPath: /host/dev}
+            - {name: password, mountPath: /etc/microgpu/passwords, readOnly: true}
+            - {name: configs, mountPath: /etc/microgpu/configs, readOnly: true}
+            {{- if $v.ascend.enabled }}
+            - {name: ascend-driver, mountPath: /usr/local/Ascend/driver, readOnly: true}
+            - {name: vnpu-config, mountPath: /etc/vnpu.cfg}
+            - {name: vnpu-lock, mountPath: /run/vnpu_cfg_lock}
+            {{- end }}
+        - name: redis
+          {{- include "microgpu.image" . | nindent 10 }}
+          args: [redis, serve]
+          env: {{- include "microgpu.nodeName" . | nindent 12 }}
+          resources: {requests: {cpu: 5m, memory: 16Mi}, limits: {memory: 192Mi}}
+          {{- include "microgpu.confined" . | nindent 10 }}
+          volumeMounts: [{name: state, mountPath: /var/lib/microgpu}]
+      volumes:
+        - {name: state, hostPath: {path: /var/lib/microgpu, type: DirectoryOrCreate}}
+        - {name: kubelet, hostPath: {path: {{ quote $root }}, type: Directory}}
+        - {name: device-plugins, hostPath: {path: {{ quote $plugins }}, type: Directory}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: host, hostPath: {path: /, type: Directory}}
+        - {name: host-dev, hostPath: {path: /dev, type: Directory}}
+        - {name: configs, configMap: {name: {{ $v.config.name | default "microgpu-config" | quote }}, optional: {{ not (or $v.config.name $v.config.map $v.migStrategy) }}}}
+        - name: password
+          secret: {secretName: {{ include "microgpu.secret" . }}, optional: true, items: [{key: agent, path: agent}]}
+        {{- if $v.ascend.enabled }}
+        - {name: ascend-driver, hostPath: {path: /usr/local/Ascend/driver, type: DirectoryOrCreate}}
+        - {name: vnpu-config, hostPath: {path: /etc/vnpu.cfg, type: FileOrCreate}}
+        - {name: vnpu-lock, hostPath: {path: /run/vnpu_cfg_lock, type: FileOrCreate}}
+        {{- end }}

@@ -1,0 +1,31 @@
+{{- if .Values.serviceMonitor.enabled }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: microgpu-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "microgpu.labels" "agent" | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true # those have most to tell
+  selector: {{- include "microgpu.labels" "agent" | nindent 4 }}
+  ports: [{name: http, port: 8080}]
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {name: microgpu, namespace: {{ .Release.Namespace }}, labels: {{ toJson .Values.serviceMonitor.labels }}}
+spec:
+  selector:
+    matchLabels: {{- include "microgpu.labels" "agent" | nindent 6 }}
+  endpoints:
+    - port: http
+      honorLabels: true # `namespace` and `pod` name a device's holder, and not the agent
+      relabelings: [{sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}]
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {name: microgpu, namespace: {{ .Release.Namespace }}, labels: {{ toJson .Values.prometheusRule.labels }}}
+spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}

@@ -1,0 +1,68 @@
+image:
+  repository: localhost/microgpu # put here where you pushed it
+  tag: "" # the chart's appVersion unless given
+  pullPolicy: ""
+imagePullSecrets: []
+
+# These mean what they mean in the chart of NVIDIA's plugin.
+config:
+  map: {} # configs by name, in our format or in NVIDIA's
+  name: "" # or a ConfigMap of your own
+  default: ""
+migStrategy: null # if given without a config, resources get NVIDIA's names
+deviceListStrategy: null
+deviceIDStrategy: null
+nvidiaDriverRoot: null
+runtimeClassName: null
+gfd:
+  enabled: true # node labels
+nodeSelector: {}
+affinity: null # unless given, the nodes that are labelled as having GPUs; {} is every node
+tolerations:
+  - operator: Exists # a tainted node's pods still need their GPUs
+priorityClassName: system-node-critical
+resources: # no CPU limit, since a throttled plugin registers late
+  requests: {cpu: 25m, memory: 160Mi}
+  limits: {memory: 384Mi}
+
+settings: {} # any variable of docs/settings.md, as in {AUTO_RESET: "on"}
+simulate: "" # as in 8xa100-40gb, on every node
+
+kubelet:
+  distribution: kubeadm # or k3s, microk8s, k0s
+  dir: "" # for any other
+  pluginDir: ""
+
+mps:
+  enabled: true
+
+ascend:
+  enabled: false
+  volcano: false
+
+redis:
+  enabled: true # false: your own at `url`, or none
+  url: "" # as in rediss://redis.example.com:6379, with no user
+  existingSecret: "" # with the keys agent, admin and reader; unless given, one is generated
+  maxMemory: 384mb
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+
+dashboard:
+  enabled: true
+
+extender:
+  enabled: false
+  policy: pack # or spread
+  resources: [nvidia.com/gpu-mem, aliyun.com/gpu-mem] # the pods that it is asked about
+  # With an image of kube-scheduler in your cluster's version, a second scheduler named microgpu
+  # runs beside the extender. Without one, the extender runs on the control plane's nodes.
+  schedulerImage: ""
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}

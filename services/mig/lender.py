@@ -1,0 +1,91 @@
+"""Make a vNPU for each pod for which Volcano chose one, and destroy it once that pod is over.
+
+The kubelet counts the chip's cores, so no hold is needed. Each step starts from what the driver
+shows, so a crash needs no journal beyond who was lent what.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from common.model.partition import Partitioning
+from common.model.pods import Choice
+from common.placement import vnpu
+from common.placement.choices import read_choice
+from services.mig.cutter import Cutter, CutterLost, SetLayouts
+from services.mig.desk import Desk, Scene
+from services.mig.layouts.records import Change
+
+RETRY_SECONDS = 5.0
+
+
+class Lender:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._cutting: threading.Thread | None = None
+        self._not_before = 0.0
+
+    def step(self, scene: Scene, choices: Mapping[str, Choice] | None) -> None:
+        desk, applied = self._desk, self._desk.state.applied
+        is_cutting = self._cutting and self._cutting.is_alive()
+        if choices is None or is_cutting or desk.state.lease or not desk.prober_has_looked:
+            return
+        lent, changes = {uid: id for uid, id in applied.lent.items() if uid in choices}, {}
+        for id, assignment in applied.assignments.items():
+            if assignment.cut.on_demand and (npu := scene.partitions.get(id)):
+                wanted = _wanted(npu, assignment.resource, choices, scene)
+                _lend(npu, wanted, lent)
+                layout = vnpu.layout_of(npu, Counter(wanted.values()))
+                in_use = any(
+                    a.device == id and a.pod_uid not in choices for a in scene.allocations.values()
+                )
+                if layout != npu.layout and not in_use:  # by a pod that we know nothing of
+                    changes[id] = Change(npu.layout, layout, tuple(lent.values()))
+        saved = desk.update(lambda state: replace(state, applied=replace(state.applied, lent=lent)))
+        if changes and saved and time.monotonic() >= self._not_before and not desk.rival():
+            self._cutting = threading.Thread(target=self._cut, args=(changes,), daemon=True)
+            self._cutting.start()
+
+    def _cut(self, changes: Mapping[str, Change]) -> None:
+        desk, failures = self._desk, []
+        for id, change in changes.items():  # one by one, so that one refusal holds up no other
+            with desk.cutting, closing(Cutter(desk.service.settings)) as cutter:
+                try:
+                    work = SetLayouts({id: change}, None)
+                    reason = cutter.run(work, desk.known_scene.devices, lambda step: None).reason
+                except CutterLost as loss:
+                    reason = str(loss)
+            failures += [f"cannot recut {desk.known_scene.name_of(id)}: {reason}"] if reason else []
+        desk.service.warning("vnpu", "; ".join(failures) or None)
+        self._not_before = time.monotonic() + RETRY_SECONDS * bool(failures)
+        desk.ask_prober_to_look()
+
+
+def _wanted(
+    npu: Partitioning, resource: str, choices: Mapping[str, Choice], scene: Scene
+) -> dict[str, str]:
+    """Profiles by pod, first come first. A pod must have asked for as many cores as it gets."""
+    wanted: dict[str, str] = {}
+    holders = {entry.pod_uid for entry in scene.allocations.values()}
+    for uid, choice in sorted(choices.items(), key=lambda p: (p[0] not in holders, p[1].turn)):
+        chosen = read_choice(choice.chosen.get(resource, ()), scene.devices.values())
+        for profile in npu.profiles if chosen and chosen.devices == (npu.gpu,) else ():
+            is_it = chosen and (profile.alias, profile.slices) == (
+                chosen.template,
+                choice.counts[resource],
+            )
+            if is_it and not vnpu.why_not(npu, Counter([*wanted.values(), profile.name])):
+                wanted[uid] = profile.name
+    return wanted
+
+
+def _lend(npu: Partitioning, wanted: Mapping[str, str], lent: dict[str, str]) -> None:
+    """A pod is lent one once: its container was told that one's ID."""
+    for uid, profile in wanted.items():
+        ids = (instance.computes[0].id for instance in npu.instances if instance.profile == profile)
+        if uid not in lent and (spare := next((i for i in ids if i not in lent.values()), None)):
+            lent[uid] = spare

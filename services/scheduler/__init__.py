@@ -1,0 +1,1 @@
+"""A scheduler extender that knows single devices."""

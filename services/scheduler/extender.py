@@ -1,0 +1,151 @@
+"""The extender's three verbs, and what it does between them."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Sequence
+
+from common.kube import binding
+from common.kube.api import ApiError, ApiServer
+from common.model.demand import Demand
+from common.model.pods import PodName
+from common.model.room import Room
+from common.store.connection import Server, StoreUnavailable
+from common.store.rooms import read_rooms
+from services.scheduler import fit
+from services.scheduler.bookings import Bookings, on_their_way
+
+log = logging.getLogger(__name__)
+
+OUTAGE_SECONDS = 2.0  # Redis is left alone so long after it failed
+REPEAT_SECONDS = 30.0  # between two log lines about missing data
+TURN_SECONDS, POLL_SECONDS = 20.0, 0.05  # within the scheduler's httpTimeout
+MOST_WAITING = 48
+MOST_REFUSED, REFUSED_SECONDS, REVIEWED_AT_ONCE = 1000, 600.0, 20
+
+
+class Extender:
+    def __init__(self, server: Server, api: ApiServer | None, packs: bool) -> None:
+        self.blind_spot: str | None = None  # of the last filter
+        self._server = server
+        self._api = api
+        self._packs = packs
+        self._bookings = Bookings()
+        self._waiting = threading.BoundedSemaphore(MOST_WAITING)
+        self._refused: dict[str, tuple[Demand, Sequence[str], float]] = {}
+        self._outage: tuple[float, str] = 0.0, ""
+        self._logged_at = -REPEAT_SECONDS
+
+    def filter(self, demand: Demand, nodes: Sequence[str]) -> dict[str, str]:
+        """The nodes that are refused, with the reason."""
+        if not demand.requests:
+            return {}
+        self._bookings.await_choice(demand.uid)
+        refusals, rooms = self._judge(demand, nodes)
+        self._tell_of_blind_spot([node for node in nodes if node not in rooms])
+        passed = [node for node in rooms if node not in refusals]
+        needs = any(fit.needs_one_device(rooms[node], demand.requests) for node in passed)
+        self._bookings.add(demand.uid, demand.requests, passed if needs else ())
+        self._refused.pop(demand.uid, None)
+        if refusals and len(refusals) == len(nodes) and len(self._refused) < MOST_REFUSED:
+            self._refused[demand.uid] = demand, nodes, time.monotonic() + REFUSED_SECONDS
+        return refusals
+
+    def prioritize(self, demand: Demand, nodes: Sequence[str]) -> dict[str, int]:
+        placed = {uid: b for uid, b in self._bookings.current().items() if b.is_placed}
+        scores = dict.fromkeys(nodes, 0)
+        rooms = self._rooms(nodes if demand.requests else ())
+        coming = on_their_way(placed, rooms)
+        for node, room in rooms.items():
+            earlier = [booking.requests for booking in coming.get(node, ())]
+            scores[node] = fit.score(room, earlier, demand.requests, self._packs)
+        return scores
+
+    def bind(self, pod: PodName, uid: str, node: str) -> str | None:
+        """Why it was not bound, if it was not."""
+        booking = self._bookings.place(uid, node)  # the scheduler may bind it even if we fail
+        try:
+            if self._api is None:
+                return "microgpu: the extender has no API server; give it --kubeconfig"
+            if booking and (refusal := self._await_turn(uid, node)):
+                return refusal
+            binding.bind(self._api, pod, uid, node)
+        except ApiError as error:
+            return f"microgpu: {error}"
+        finally:
+            if booking:
+                booking.is_bound = True
+        return None
+
+    def review(self) -> None:
+        """A ledger frees a device just after its pod has gone, too late for the scheduler."""
+        placed = (booking for booking in self._bookings.current().values() if booking.is_placed)
+        self._bookings.settle(self._rooms(list({node for b in placed for node in b.nodes})))
+        for uid in list(self._refused)[:REVIEWED_AT_ONCE]:
+            if not (entry := self._refused.pop(uid, None)) or entry[2] < time.monotonic():
+                continue
+            demand, nodes, _ = entry
+            if len(self._judge(demand, nodes)[0]) == len(nodes):
+                self._refused.setdefault(uid, entry)
+            elif self._api:
+                try:
+                    binding.ask_for_retry(self._api, demand.name)
+                except ApiError as error:
+                    log.warning("%s waits for the scheduler's own retry: %s", demand.name, error)
+
+    def _judge(
+        self, demand: Demand, nodes: Sequence[str]
+    ) -> tuple[dict[str, str], dict[str, Room]]:
+        others = {uid: b for uid, b in self._bookings.current().items() if uid != demand.uid}
+        rooms, refusals = self._rooms(nodes), {}
+        coming = on_their_way(others, rooms)
+        for node, room in rooms.items():
+            earlier = [booking.requests for booking in coming.get(node, ())]
+            if reason := fit.refusal(room, earlier, demand.requests):
+                refusals[node] = reason
+        return refusals, rooms
+
+    def _await_turn(self, uid: str, node: str) -> str | None:
+        """A node's binds go in the filter's order, each once it cannot spoil an earlier one."""
+        may_wait = self._waiting.acquire(blocking=False)
+        deadline = time.monotonic() + TURN_SECONDS * may_wait
+        try:
+            while True:
+                bookings, room = self._bookings.current(), self._rooms([node]).get(node)
+                if room is None or uid not in bookings:
+                    return None
+                before = dict(itertools.takewhile(lambda pair: pair[0] != uid, bookings.items()))
+                earlier, own = (
+                    on_their_way(before, {node: room}).get(node, []),
+                    bookings[uid].requests,
+                )
+                requests = [booking.requests for booking in earlier]
+                is_next = all(booking.is_bound for booking in earlier if booking.is_placed)
+                if is_next and fit.fit_in_any_order(room, [*requests, own]):
+                    return None
+                if not earlier or time.monotonic() > deadline:
+                    return fit.refusal(room, requests, own)
+                time.sleep(POLL_SECONDS)
+        finally:
+            if may_wait:
+                self._waiting.release()
+
+    def _rooms(self, nodes: Sequence[str]) -> dict[str, Room]:
+        try:
+            return read_rooms(self._server, nodes) if time.monotonic() >= self._outage[0] else {}
+        except StoreUnavailable as error:
+            self._outage = time.monotonic() + OUTAGE_SECONDS, str(error)
+            return {}
+
+    def _tell_of_blind_spot(self, nodes: Sequence[str]) -> None:
+        now = time.monotonic()
+        cause = self._outage[1] if now < self._outage[0] else "their data is stale or absent"
+        self.blind_spot = (
+            f"{len(nodes)} nodes, such as {nodes[0]}, were passed unchecked: {cause}"
+            if nodes
+            else None
+        )
+        if self.blind_spot and now - self._logged_at >= REPEAT_SECONDS:
+            self._logged_at = now
+            log.warning("%s", self.blind_spot)

@@ -1,0 +1,209 @@
+"""The chart, and with it a second real kube-scheduler with the extender."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from common.hardware.simulator.wiring import build_gpus
+from tests.support.cluster import asking, pod_spec
+from tests.support.configs import config_of
+from tests.support.installation import DEPLOY, Installation
+from tests.support.waiting import wait_for, wait_until_equal
+
+CHART, GPU, MEMORY = DEPLOY / "helm", "nvidia.com/gpu", "nvidia.com/gpu-mem"
+
+
+def helm(cluster, verb, *words, **values):
+    files = ["-f", "-"] if values else []
+    return cluster.run(
+        "helm", verb, "microgpu", *words, "-n", "microgpu", *files, stdin=json.dumps(values)
+    )
+
+
+def objects(text):
+    def tidy(value):
+        if isinstance(value, list):
+            items = [tidy(item) for item in value]
+            return sorted(items, key=str) if all(isinstance(i, dict) for i in items) else items
+        return {k: tidy(v) for k, v in sorted(value.items())} if isinstance(value, dict) else value
+
+    return {(d["kind"], d["metadata"]["name"]): tidy(d) for d in yaml.safe_load_all(text) if d}
+
+
+@pytest.fixture(scope="module")
+def release(cluster):
+    installation = Installation(cluster)
+    yield installation
+    installation.print_logs()
+
+
+@pytest.mark.parametrize(
+    ("folder", "values"),
+    [
+        ("k8s", {}),
+        ("k8s/ascend", {"ascend": {"enabled": True}}),
+        ("simulator", {"simulate": "8xa100-40gb"}),
+    ],
+)
+def test_the_chart_and_the_manifests_agree(cluster, folder, values):
+    manifests = objects(cluster.kubectl("kustomize", DEPLOY / folder))
+    del manifests["Namespace", "microgpu"]
+    secret = {"existingSecret": "microgpu-redis"}
+    assert (
+        objects(helm(cluster, "template", CHART, "--no-hooks", redis=secret, **values)) == manifests
+    )
+
+
+def test_other_values_render_and_wrong_ones_are_refused(cluster):
+    on = {"enabled": True}
+    own = {"enabled": False, "url": "rediss://redis.example.com:6379", "existingSecret": "mine"}
+    values = {"kubelet": {"distribution": "k0s"}, "extender": on, "ascend": on | {"volcano": True}}
+    text = helm(cluster, "template", CHART, redis=own, **values)
+    for words in ("rediss://agent@redis.example.com", "/var/lib/k0s/kubelet", "DEVICE_PLUGIN_DIR"):
+        assert words in text
+    cluster.kubectl(
+        "apply",
+        "--dry-run=server",
+        "-f",
+        "-",
+        stdin=text.replace("namespace: microgpu", "namespace: default"),
+    )
+    monitored = objects(helm(cluster, "template", CHART, serviceMonitor=on, prometheusRule=on))
+    assert monitored["PrometheusRule", "microgpu"]["spec"]["groups"][0]["rules"]
+    for wrong in (
+        {"migStrategy": "both"},
+        {"tolerashuns": []},
+        {"config": {"name": "a", "map": {"b": ""}}},
+    ):
+        with pytest.raises(AssertionError, match=next(iter(wrong))):
+            helm(cluster, "template", CHART, **wrong)
+
+
+def test_a_node_is_taken_over_upgraded_and_handed_back_under_running_pods(cluster, release):
+    def rival():
+        units = [gpu.uuid for gpu in build_gpus(["t4"] * 4, "node1")]
+        command = cluster.command(sys.executable, "-m", "tests.support.rival", GPU, *units)
+        return subprocess.Popen(command, stdin=subprocess.PIPE)
+
+    def secret():
+        return cluster.get("-n", "microgpu", "secret", "microgpu-redis")["data"]
+
+    words = [CHART, "--create-namespace", "-f", CHART / "examples/from-nvidia.yaml"]
+    with rival():
+        old = cluster.start_pod("old", asking(GPU))
+        helm(cluster, "install", *words, simulate="4xt4")
+        release.name_the_redis()
+        cluster.kubectl("label", "node", "node1", "microgpu=true")
+        wait_for("us to yield", lambda: "another plugin serves" in str(release.node.status()), 90)
+        cluster.start_pod("still-theirs", asking(GPU))
+        assert cluster.inside("still-theirs", "echo $NVIDIA_VISIBLE_DEVICES") == ""
+    release.wait_until_sound()
+    cluster.start_pod("ours", asking(GPU))
+    assert cluster.inside("ours", "echo $NVIDIA_VISIBLE_DEVICES").startswith("GPU-")
+    wait_for("the ledger", lambda: cluster.checkpointed(old) < release.node.ledger())
+    lives, passwords, agent = cluster.lives(), secret(), release.agent_pod()["metadata"]["name"]
+    assert "Succeeded" in helm(cluster, "test")
+
+    helm(cluster, "upgrade", *words, simulate="4xt4", settings={"AUTO_RESET": "report"})
+    release.kubectl("wait", "--for=delete", f"pod/{agent}", "--timeout=60s")
+    release.wait_until_sound()
+    assert (cluster.lives(), secret()) == (lives, passwords)
+
+    helm(cluster, "uninstall", "--wait")
+    release.kubectl("wait", "--for=delete", "pods", "--all", "--timeout=60s")
+    kinds = (
+        "all,secrets,configmaps,networkpolicies,serviceaccounts,clusterroles,clusterrolebindings"
+    )
+    assert "microgpu" not in release.kubectl("get", kinds, "-o", "name")
+    with rival():
+        cluster.start_pod("theirs-again", asking(GPU))
+    assert {name: life for name, life in cluster.lives().items() if name in lives} == lives
+    cluster.remove_workloads()
+
+
+def test_the_extender_keeps_each_container_on_one_gpu(cluster, release):
+    def create(name, size, scheduler="microgpu"):
+        spec = pod_spec(asking(MEMORY, size), schedulerName=scheduler)
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+
+    def apply(*pods):
+        cluster.kubectl(
+            "create",
+            "-f",
+            "-",
+            stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}),
+        )
+
+    def patch(*containers, **more):
+        body = {"spec": {"template": {"spec": {"containers": containers, **more}}}}
+        release.kubectl("patch", "deployment/microgpu-scheduler", "-p", json.dumps(body))
+        release.kubectl("rollout", "status", "deployment/microgpu-scheduler", "--timeout=120s")
+
+    def settled():
+        """Each pod runs, or is one that no GPU has room for."""
+        free = dict.fromkeys(release.node.table("devices"), 14)
+        for entry in release.node.table("allocations").values():
+            free[entry["device"]] -= len(entry["units"])
+        waiting = [
+            pod for pod in cluster.get("pods")["items"] if pod["status"]["phase"] != "Running"
+        ]
+        sizes = [
+            int(pod["spec"]["containers"][0]["resources"]["limits"][MEMORY]) for pod in waiting
+        ]
+        return not any("nodeName" in pod["spec"] for pod in waiting) and min(sizes) > max(
+            free.values()
+        )
+
+    pools = config_of({"resource": MEMORY, "memoryUnit": "1GiB"})
+    extender = {"enabled": True, "schedulerImage": "localhost/microgpu:0.1.0"}
+    values = {
+        "config": {"map": {"default": pools}},
+        "mps": {"enabled": False},
+        "dashboard": {"enabled": False},
+    }
+    helm(
+        cluster,
+        "install",
+        CHART,
+        "--create-namespace",
+        simulate="4xt4",
+        extender=extender,
+        **values,
+    )
+    release.name_the_redis()
+    program = cluster.run("which", "kube-scheduler").strip()  # there is no image of it here
+    mount = {"name": "program", "mountPath": "/usr/local/bin/kube-scheduler"}
+    patch(
+        {"name": "kube-scheduler", "volumeMounts": [mount]},
+        volumes=[{"name": "program", "hostPath": {"path": program}}],
+    )
+    wait_until_equal(lambda: cluster.allocatable(MEMORY), 56, 90)
+    wait_for("the mirror", lambda: MEMORY in release.microgpu("status"), 90)
+
+    apply(*(create(f"ten-{n}", 10) for n in range(4)))
+    wait_until_equal(cluster.phases, {"Running": 4}, 90)
+    apply(create("six", 6))
+    wait_for(
+        "our reason",
+        lambda: "no single device has room" in str(cluster.get("pod", "six")["status"]),
+    )
+    cluster.kubectl("delete", "pod", "ten-0")
+    cluster.wait_for_phase("six", "Running")
+    cluster.remove_workloads()
+    wait_until_equal(release.node.ledger, set())
+
+    dice = random.Random(1)
+    apply(*(create(f"burst-{n}", dice.choice((2, 3, 5, 6, 9))) for n in range(40)))
+    wait_for("the burst to settle", settled, 120)
+    pods = [pod for pod, _, _ in release.node.ledger()]
+    assert (len(pods), set(cluster.phases())) == (len(set(pods)), {"Running", "Pending"})
+    assert release.node.events("PodDoesNotFit") == []
+    cluster.remove_workloads()
+
+    patch({"name": "extender", "args": ["--version"], "command": ["sh", "-c", "sleep 600"]})
+    apply(create("unassisted", 6))
+    cluster.wait_for_phase("unassisted", "Running")
