@@ -23,7 +23,8 @@ def refusal(room: Room, earlier: Sequence[Requests], requests: Requests) -> str 
         supply = room.supplies.get(resource)
         if supply and supply.needs_one_device:
             queue = (*(other[resource] for other in earlier if resource in other), request)
-            if not _placed(supply.free, supply.packs, queue)[-1]:
+            is_roomy = sum(each.total for each in queue) <= max(supply.free, default=0)
+            if not is_roomy and not _placed(supply.free, supply.packs, queue)[-1]:
                 return f"microgpu: no single device has room for a container's {resource}"
     return None
 
