@@ -8,9 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import fault, footprint, moments
 from tests.support.agent import MICROGPU, clean_environment, free_port
 
 ROUNDS = 5  # the two take turns, so that a busy moment weighs on both
+MODELS = ("a100-40gb", "v100-32gb", "rtx3090")  # a switch, a mesh, and pairs
 CALLS_ONLY = ["--starts=1", "--restarts=0", "--idle-seconds=0"]
 
 
@@ -40,13 +42,22 @@ def show(measure, result, goal=""):
     print(f"{measure:44}{result:44}{goal}")
 
 
+def spread(times):
+    return f"p50 {statistics.median(times):.1f} ms; worst of {len(times)} {max(times):.1f} ms"
+
+
 def main():
     rounds = []
     for number in range(1, ROUNDS + 1):
         print(f"calls, round {number} of {ROUNDS}", file=sys.stderr)
         rounds.append((bench(CALLS_ONLY), bench(CALLS_ONLY, bare=True)))
-    print("starts, kubelet restarts and 30 s of idling", file=sys.stderr)
-    whole = bench(["--starts=5", "--calls=0", "--restarts=20", "--idle-seconds=30"])
+    print("starts, restarts, faults and commands", file=sys.stderr)
+    whole = bench(["--starts=5", "--calls=0", "--restarts=20", "--idle-seconds=0"])
+    faults, raw_faults = fault.measure()
+    revivals, commands = moments.revivals(), moments.commands()
+    preferences = {model: moments.preferences(model) for model in MODELS}
+    print("a minute of idling in a real cluster", file=sys.stderr)
+    memory, cpu = map(sum, zip(*footprint.measure().values(), strict=True))
 
     print(f"\n{os.cpu_count()} cores, Python {sys.version.split()[0]}")
     show("MEASURE", "RESULT", "GOAL")
@@ -58,14 +69,20 @@ def main():
     ):
         ours, bare = (statistics.median(r[side][phase][figure] for r in rounds) for side in (0, 1))
         show(measure, f"{ours:.3f} ms; bare {bare:.3f} ms; {ours / bare:.2f}x", goal)
-    again, idle = whole["kubelet_restart"]["to_register"], whole["idle"]
-    registered = f"{again['p50_ms']:.1f} ms; worst of {again['n']} {again['max_ms']:.1f} ms"
-    show("new kubelet.sock to registered, p50", registered, "25 ms")
-    show("start to first list, p50", f"{whole['start_to_first_list']['p50_ms']:.0f} ms", "1000 ms")
-    show(
-        "memory, with Redis", f"{idle['pss_mib']} MiB PSS, {idle['processes']} processes", "128 MiB"
-    )
-    show("idle CPU", f"{idle['cpu_percent']:.2f}% of a core", "1%")
+    for model, times in preferences.items():
+        show(f"GetPreferredAllocation, 8 of 16 {model}", spread(times), "5 ms")
+    again = whole["kubelet_restart"]["to_register"]
+    registered = f"p50 {again['p50_ms']:.1f} ms; worst of {again['n']} {again['max_ms']:.1f} ms"
+    show("new kubelet.sock to registered", registered, "25 ms")
+    show("plugin killed to serving again", spread(revivals), "250 ms")
+    show("start to first list", f"p50 {whole['start_to_first_list']['p50_ms']:.0f} ms", "1000 ms")
+    show("fault to the kubelet's stream", spread(faults), "20 ms")
+    show("  the raw driver", spread(raw_faults))
+    show("memory, with Redis and an API server", f"{memory:.1f} MiB PSS", "128 MiB")
+    show("idle CPU", f"{cpu:.2f}% of a core", "1%")
+    show("microgpu --help", spread(commands["--help"]), "150 ms")
+    show("microgpu status", spread(commands["status"]), "400 ms")
+    show("  Python alone", spread(commands["python"]))
 
 
 if __name__ == "__main__":

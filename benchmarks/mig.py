@@ -5,16 +5,14 @@ The second part runs on the real kubelet, so run `make e2e` first. It needs root
 
 import random
 import statistics
-import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import redis
 from rq import Queue
 
+from benchmarks.stage import cluster_node
 from common.placement.mig_solver import DoesNotFit, plan
-from tests.support.cluster import Cluster, ClusterAgent
 from tests.support.hardware import simulated
 from tests.support.layouts import MIG_MODELS, device, random_case, with_layout
 from tests.support.waiting import wait_for, wait_until_equal
@@ -69,18 +67,10 @@ def time_jobs(cluster, agent):
 
 def main():
     time_solver()
-    with tempfile.TemporaryDirectory(prefix="mgpu", dir="/tmp") as folder:
-        cluster = Cluster(Path(folder))
-        agent = ClusterAgent(cluster)
-        try:
-            cluster.up()
-            agent.start().cli("mig", "apply", "7g.40gb", "--gpu", 0)
-            wait_until_equal(lambda: len(cluster.offered()), 8)
-            time_jobs(cluster, agent)
-        finally:
-            agent.log.unlink(missing_ok=True)
-            agent.close()
-            cluster.down()
+    with cluster_node() as (agent, cluster):
+        agent.start().cli("mig", "apply", "7g.40gb", "--gpu", 0)
+        wait_until_equal(lambda: len(cluster.offered()), 8)
+        time_jobs(cluster, agent)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,11 @@
 
 import random
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
+from benchmarks.stage import stand_in_node
 from common.kube.proto import deviceplugin_pb2 as pb
-from common.kube.standin import StandInKubelet
-from tests.support.agent import RESOURCE, Agent
+from tests.support.agent import RESOURCE
 from tests.support.waiting import wait_for
 
 USABLE_MIB = 32510
@@ -29,26 +27,18 @@ def time_calls(kubelet, size):
 
 
 def main():
-    with tempfile.TemporaryDirectory(prefix="mgpu", dir="/tmp") as folder:
-        agent = Agent(Path(folder))
-        kubelet = StandInKubelet(agent.folder / "kubelet", agent.folder / "logs")
-        kubelet.start()
-        try:
-            for each in (1000, 2000, 4000, 7500):
-                unit = USABLE_MIB // each
-                overcommit = round((each + 0.5) * (unit + 1) / USABLE_MIB, 6)
-                agent.configure(
-                    {"resource": RESOURCE, "memoryUnit": unit + 1, "overcommit": overcommit}
-                )
-                if agent.process is None:
-                    agent.start(SIMULATE="8xv100-32gb")
-                wait_for("the units", lambda n=each: len(kubelet.healthy(RESOURCE)) == 8 * n)
-                middle = time_calls(kubelet, each // 2)
-                print(f"8 x {each} units: p50 {middle:.1f} ms; {middle * 125 / each:.2f} us a unit")
-        finally:
-            agent.log.unlink(missing_ok=True)
-            agent.close()
-            kubelet.stop()
+    with stand_in_node() as (agent, kubelet):
+        for each in (1000, 2000, 4000, 7500):
+            unit = USABLE_MIB // each
+            overcommit = round((each + 0.5) * (unit + 1) / USABLE_MIB, 6)
+            agent.configure(
+                {"resource": RESOURCE, "memoryUnit": unit + 1, "overcommit": overcommit}
+            )
+            if agent.process is None:
+                agent.start(SIMULATE="8xv100-32gb")
+            wait_for("the units", lambda n=each: len(kubelet.healthy(RESOURCE)) == 8 * n)
+            middle = time_calls(kubelet, each // 2)
+            print(f"8 x {each} units: p50 {middle:.1f} ms; {middle * 125 / each:.2f} us a unit")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,15 @@
-"""The API server in plain JSON, on the `kubernetes` package's credentials and transport.
-
-Its generated API and model classes would cost each process that loads them about 20 MiB.
-"""
+"""The API server in plain JSON."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlencode
 
 import urllib3
-from kubernetes import config
-from kubernetes.client.api_client import ApiClient
-from kubernetes.client.configuration import Configuration
-from kubernetes.client.exceptions import ApiException
 
 from common.config.settings import Settings
-from common.errors import UserError
+from common.kube import credentials
 
 CONNECT_SECONDS = 3
 READ_SECONDS = 5
@@ -30,31 +23,14 @@ class ApiError(Exception):
 
 def find_api_server(settings: Settings) -> "ApiServer | None":
     """From --kubeconfig, or the pod's service account. `~/.kube/config` is never assumed."""
-    configuration = Configuration()
-    if settings.kubeconfig:
-        try:
-            config.load_kube_config(  # type: ignore[no-untyped-call]
-                str(settings.kubeconfig), client_configuration=configuration, persist_config=False
-            )
-        except Exception as error:  # the loader raises many kinds, and may quote a secret
-            cause = error if isinstance(error, config.ConfigException) else type(error).__name__
-            raise UserError(
-                f"cannot use {settings.kubeconfig} ({cause}); give --kubeconfig a valid file"
-            ) from error
-    elif os.environ.get("KUBERNETES_SERVICE_HOST"):
-        try:
-            config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-        except config.ConfigException:
-            return None  # a pod without a token works like a node without an API server
-    else:
-        return None
-    configuration.retries = 0  # callers decide what may be sent twice
-    return ApiServer(ApiClient(configuration))
+    path = settings.kubeconfig
+    access = credentials.of_kubeconfig(path) if path else credentials.of_this_pod()
+    return ApiServer(access) if access else None
 
 
 class ApiServer:
-    def __init__(self, client: ApiClient) -> None:
-        self._client = client
+    def __init__(self, access: credentials.Access) -> None:
+        self._access = access
 
     def request(
         self,
@@ -89,26 +65,32 @@ class ApiServer:
         content_type: str,
         read_seconds: int,
     ) -> Iterator[Any]:
-        client: Any = self._client
+        address, pool, authorization = self._access
+        headers = {
+            "Accept": "application/json",
+            "Content-Type": content_type,
+            "User-Agent": "microgpu",
+        }
         try:
-            request = client.param_serialize(
+            if token := authorization():
+                headers["Authorization"] = token
+            response = pool.request(
                 method,
-                path,
-                query_params=list((query or {}).items()),
-                header_params={"Accept": "application/json", "Content-Type": content_type},
-                body=body,
-                auth_settings=["BearerToken"],
+                f"{address}{path}?{urlencode(query)}" if query else address + path,
+                body=None if body is None else json.dumps(body).encode(),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=read_seconds),
+                retries=False,  # callers decide what may be sent twice
+                preload_content=False,
             )
-            reply = client.call_api(*request, _request_timeout=(CONNECT_SECONDS, read_seconds))
-            response = reply.response
             try:
-                if response.status >= 400:
+                if response.status >= 300:
                     raise ApiError(_refusal(response), response.status)
                 yield response
             finally:
                 response.close()
                 response.release_conn()
-        except (urllib3.exceptions.HTTPError, ApiException, OSError, ValueError) as error:
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             cause = type(getattr(error, "reason", None) or error).__name__
             raise ApiError(f"the API server does not answer ({cause})") from error
 

@@ -1,13 +1,11 @@
 """Read what a pod asks for, and which nodes would take it apart from their devices."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kubernetes.utils.quantity import parse_quantity
-
 from common.kube.api import ApiServer
+from common.kube.quantity import parse_quantity
 from common.model.demand import Candidate, Demand, Request
 from common.model.pods import PodName
 
@@ -69,9 +67,9 @@ def _counts(quantities: Mapping[str, str]) -> dict[str, int]:
 
 
 def _count(quantity: object) -> int:
-    if not re.fullmatch(r"[0-9.]{1,30}([A-Za-z]{0,2}|[eE][-+]?[0-9]{1,2})", str(quantity)):
-        raise ValueError(f"{str(quantity)[:40]!r} is no quantity")  # 1e999999999 would take hours
-    return int(parse_quantity(str(quantity)))  # type: ignore[no-untyped-call]
+    if (count := parse_quantity(quantity)) < 0:
+        raise ValueError(f"a count cannot be {count}")
+    return int(count)
 
 
 def _messages(status: Any) -> Iterator[str]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from kubernetes.utils.quantity import parse_quantity
-
 from common.kube.api import ApiServer
+from common.kube.quantity import parse_quantity
 from common.model.record import utc_now
 
 
@@ -18,7 +17,7 @@ def lower_allocatable(api: ApiServer, node: str, counts: Mapping[str, int]) -> b
     lower = {
         resource: str(count)
         for resource, count in counts.items()
-        if parse_quantity(shown.get(resource, "0")) > count  # type: ignore[no-untyped-call]
+        if parse_quantity(shown.get(resource, "0")) > count
     }
     if lower:
         api.patch(f"{path}/status", {"status": {"allocatable": lower}})

@@ -37,6 +37,7 @@ class Service:
         self.settings = settings
         self.pulse = pulse
         self.store = NodeStore(node_server(settings), settings.node_name)
+        self.was_woken = True  # for this step; otherwise only time has passed
         self._started = time.monotonic()
         self._outage_logged = False
         self._wake = threading.Event()
@@ -104,7 +105,9 @@ class Service:
                     raise
                 self._note_store(str(error))
                 pause = RETRY_SECONDS
-            self._wake.wait(TICK_SECONDS if pause is None else min(pause, TICK_SECONDS))
+            self.was_woken = self._wake.wait(
+                TICK_SECONDS if pause is None else min(pause, TICK_SECONDS)
+            )
 
     def flush(self) -> None:
         """Write the waiting events, and the report if it changed or is due."""

@@ -43,5 +43,7 @@ def _share_memory_with_children() -> None:
     # The collector writes to every object that it visits, which would copy their pages.
     gc.freeze()
     gc.enable()
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)  # glibc would give each thread a heap of its own
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):  # glibc
+        libc.mallopt(_M_ARENA_MAX, 1)  # it would give each thread a heap of its own
+        libc.malloc_trim(0)

@@ -88,6 +88,7 @@ def _command(program: Path, data: Path, unix_socket: Path) -> list[str]:
         "unixsocketperm": "600",
         "dir": str(data),
         "appendonly": "yes",
+        "appendfsync": "no",  # a power cut may cost the last events; all else is rebuilt
         "auto-aof-rewrite-min-size": "8mb",
         "save": "",
         "maxmemory": "64mb",

@@ -14,6 +14,7 @@ class Board:
     def __init__(self, notify: Callable[[], None]) -> None:
         self.offer: Offer | None = None
         self.stopwatch = Stopwatch()
+        self.is_collecting = False  # the loop comes for claims soon, and need not be woken
         self.changed = threading.Condition()
         # While Redis is away the oldest are dropped; the kubelet's own records cover those.
         self._claims: deque[Claim] = deque(maxlen=keys.CLAIMS.cap)
@@ -26,7 +27,7 @@ class Board:
 
     def claim(self, claim: Claim) -> None:
         self._claims.append(claim)
-        if len(self._claims) == 1:
+        if len(self._claims) == 1 and not self.is_collecting:
             self._notify()
 
     @property

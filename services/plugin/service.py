@@ -21,7 +21,8 @@ from services.plugin.inputs import INPUT_KEYS, Inputs, merge_inputs
 from services.plugin.offer import Offer, build_offer
 from services.plugin.sockets import Sockets
 
-CLAIM_DELAY_SECONDS = 0.02  # lets the reply leave first, and a burst of claims share one write
+CLAIM_DELAY_SECONDS = 0.02  # lets the reply leave first
+BURST_SECONDS = 0.2  # while claims keep coming, so many share one write
 
 
 def check(settings: Settings) -> None:
@@ -55,7 +56,7 @@ class Plugin:
         self.sockets = Sockets(self._board, service)
 
     def step(self) -> float | None:
-        if self._board.has_claims:
+        if self._board.has_claims and not self._board.is_collecting:
             time.sleep(CLAIM_DELAY_SECONDS)
         try:
             self._follow_inputs()
@@ -64,6 +65,7 @@ class Plugin:
         offer = self._board.offer
         # Before `advertised`: whoever sees a hold there must find every claim that preceded it.
         self._unwritten = (self._unwritten + self._board.take_claims())[-keys.CLAIMS.cap :]
+        self._board.is_collecting = bool(self._unwritten)
         self._service.store.append(keys.CLAIMS, self._unwritten)
         self._unwritten = []
         if offer:
@@ -74,6 +76,8 @@ class Plugin:
             )
         troubles = {e.trouble for e in self.sockets.endpoints.values() if not e.registered}
         self._service.problem("kubelet", "; ".join(sorted(filter(None, troubles))) or None)
+        if self._board.is_collecting:
+            return BURST_SECONDS
         return 0 if self._board.has_claims else None
 
     def _follow_inputs(self) -> None:

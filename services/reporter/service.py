@@ -28,6 +28,8 @@ from services.reporter.usage import UsageBook
 from services.reporter.volcano import Volcano
 from services.reporter.web import Reply, WebServer
 
+QUIET_SECONDS = 9.0
+
 
 def check(settings: Settings) -> None:
     WebServer(settings, {}).server_close()
@@ -64,21 +66,23 @@ class Reporter:
         self._latest = NodeMetrics(service.settings, NodeStatus(False, ("the agent is starting",)))
         # Each on a thread of its own, so that a slow outside costs the node nothing.
         self._couriers: list[Courier] = []
+        self._steady: list[Courier] = []  # these go at every tick, even with no news
+        self._nudged_at = 0.0
         settings = service.settings
         self._rooms = Rooms()
         self._mirror: Courier | None = None
         if cluster := cluster_server(settings):
             self._mirror = Courier(service, "mirror", Mirror(service.store, cluster).copy)
-            self._couriers.append(self._mirror)
+            self._steady.append(self._mirror)
         self.usage = UsageBook(service, cluster or service.store.server)
-        self._couriers.append(Courier(service, "usage", self.usage.keep))
+        self._steady.append(Courier(service, "usage", self.usage.keep))
         if api := find_api_server(settings):
             self._couriers.append(Courier(service, "events", KubernetesEvents(service, api).send))
             self._couriers.append(Courier(service, "MIG label", MigLabel(service, api).follow))
             self._couriers.append(Courier(service, "condition", NodeCondition(service, api).follow))
             self._couriers.append(Courier(service, "node labels", NodeLabels(service, api).follow))
             if settings.volcano:
-                self._couriers.append(Courier(service, "device info", Volcano(service, api).follow))
+                self._steady.append(Courier(service, "device info", Volcano(service, api).follow))
             if settings.warn_scheduler:
                 self._couriers.append(Courier(service, "counts", Counts(service, api).follow))
 
@@ -96,9 +100,14 @@ class Reporter:
         except (StoreUnavailable, UserError) as error:
             self._latest = NodeMetrics(settings, NodeStatus(False, (str(error),)))
             raise
+        has_news = self._service.was_woken or status != self._latest.status
         self._latest = NodeMetrics(settings, status, view)
         self.usage.look(status, view)
-        for courier in self._couriers:
+        if has_news or time.monotonic() > self._nudged_at + QUIET_SECONDS:
+            self._nudged_at = time.monotonic()
+            for courier in self._couriers:
+                courier.nudge()
+        for courier in self._steady:
             courier.nudge()
 
     def health(self) -> Reply:
