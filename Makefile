@@ -20,7 +20,7 @@ web-test: redis ## Tests in Chromium and with Prometheus; needs root to install 
 e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install
 	tests/e2e/build-image
-	$(BIN)/pytest -v --durations=5 -n 2 --dist loadfile tests/e2e
+	$(BIN)/pytest -v --durations=5 -n 4 --dist loadfile tests/e2e
 
 lint: $(ENV)
 	$(BIN)/ruff check .
@@ -28,13 +28,15 @@ lint: $(ENV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: redis ## Time the plugin beside a bare gRPC server
+bench: redis ## Time the agent beside a bare gRPC server; needs root
+	tests/e2e/cluster install
 	$(BIN)/python -m benchmarks.agent
 
 proto: $(ENV)
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. common/kube/proto/*.proto
 
 redis: $(ENV)
+	$(BIN)/python -m compileall -q common services
 	$(BIN)/microgpu redis fetch
 
 $(ENV): pyproject.toml

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from common.config.pools_file import POOL_KEYS
-from common.config.settings import OPTIONS, flag_of
+from common.config.settings import OPTIONS, Settings, flag_of
 from common.health.defaults import DEFAULTS
 from common.model.allocation import Allocation
 from common.model.device import Device
@@ -15,7 +15,11 @@ from common.model.event import Event
 from common.model.health import Health
 from common.model.orders import Order
 from common.model.status import NodeStatus
+from common.store import keys
+from common.store.node import View
 from services.cli.main import microgpu
+from services.reporter.metrics import METRIC_KEYS, NodeMetrics
+from services.reporter.summary import INPUT_KEYS, summarise
 from tests.support.configs import check
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +39,35 @@ def test_every_setting_is_listed():
 
 def test_every_command_is_listed():
     assert [name for name in microgpu.commands if f"`{name}" not in page("commands")] == []
+    manual = " ".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    for group, command in microgpu.commands.items():
+        for name in getattr(command, "commands", ()):
+            assert re.search(rf"\b{group}\b.*\b{name}\b", manual), f"{group} {name}"
+
+
+def test_the_listed_metrics_are_those_that_are_served():
+    view = View(
+        {key: {} if isinstance(key, keys.Table) else None for key in (*INPUT_KEYS, *METRIC_KEYS)}
+    )
+    status = summarise(view, 0, "")
+    served = {
+        family.name for family in NodeMetrics(Settings(), status, view, mirror_lag=0).collect()
+    }
+    assert set(re.findall(r"`(microgpu_\w+?)(?:_total)?`", page("monitoring"))) == served
+
+
+def test_the_listed_keys_are_the_public_ones():
+    public = (keys.DEVICES, keys.HEALTH, keys.ALLOCATIONS, keys.JOBS, keys.STATUS, keys.EVENTS)
+    names = {keys.full_name("NODE", name) for name in (keys.SCHEMA, *(key.name for key in public))}
+    assert set(re.findall(r"^\| `(microgpu:\S+)`", page("keys"), re.MULTILINE)) >= {
+        keys.NODES,
+        *names,
+    }
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("record", [Device, Health, Allocation, NodeStatus, Event, Order])
@@ -57,7 +90,7 @@ def test_the_example_configs_work_and_every_key_is_listed(tmp_path):
 
 
 def test_links_lead_somewhere():
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text()):
             assert (path.parent / target).exists(), f"{path.name} links to {target}"
 
