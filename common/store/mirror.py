@@ -45,7 +45,9 @@ def copy_node(source: NodeStore, target: NodeStore, in_full: bool) -> None:
     view = source.read(*{*MIRRORED, *MIRRORED.values()})
     with source.server.guarded() as client:
         after = b"(" + last_event[0][0] if last_event else b"-"
-        events: Any = client.xrange(source.name(keys.EVENTS), after)
+        asking = client.pipeline(transaction=False)
+        asking.xrange(source.name(keys.EVENTS), after)
+        events = replies(asking)[0] or []
 
     old = {} if in_full else keys.DIGESTS.decode(stored) or {}
     present = [key for key, witness in MIRRORED.items() if view.raw[witness] is not None]

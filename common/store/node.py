@@ -73,19 +73,23 @@ class NodeStore:
             for record in records:
                 pipe.xadd(self.name(stream), stream.encode(record), maxlen=stream.cap)
             pipe.publish(self.name(stream), "")
-            pipe.execute()
+            _add(client, pipe, self.name(stream))
 
     def entries(self, stream: Stream[R], after: str | None = None) -> tuple[list[R], str | None]:
         """The records after a cursor, oldest first, and the next cursor."""
         with self.server.guarded() as client:
-            found: Any = client.xrange(self.name(stream), f"({after}" if after else "-")
+            pipe = client.pipeline(transaction=False)
+            pipe.xrange(self.name(stream), f"({after}" if after else "-")
+            found = replies(pipe)[0] or []
         records = [stream.decode(fields) for _, fields in found]
         return [r for r in records if r is not None], found[-1][0].decode() if found else after
 
     def report(self, service: str, report: ServiceReport, announce: bool) -> None:
         with self.server.guarded() as client:
             fields: dict[Any, Any] = keys.SERVICES.encode({service: report})
-            client.hset(self.name(keys.SERVICES), mapping=fields)
+            pipe = client.pipeline(transaction=False)
+            pipe.hset(self.name(keys.SERVICES), mapping=fields)
+            _add(client, pipe, self.name(keys.SERVICES))
             if announce:
                 client.publish(self.name(keys.SERVICES), "")
 
@@ -101,6 +105,16 @@ class NodeStore:
             schema, *contents = replies(pipe)
         check_schema(schema, f"node {self.node} in Redis at {self.server.address}")
         return schema is not None, View(dict(zip(wanted, contents, strict=True)))
+
+
+def _add(client: redis.Redis, pipe: Pipeline, name: str) -> None:
+    """Run writes that add to a key. One of the wrong type is removed for the next try."""
+    try:
+        pipe.execute()
+    except redis.ResponseError as error:
+        if "WRONGTYPE" in str(error):
+            client.delete(name)
+        raise
 
 
 def queue_write(pipe: Pipeline, node: str, key: Key[Any], raw: Any) -> None:
