@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from common.errors import NewerFormat, UserError
+from common.model.record import BAD_JSON
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def refuse_newer_files(folder: Path) -> None:
     for path in sorted(folder.glob("*.json")):
         try:
             _open_envelope(path)
-        except (msgspec.DecodeError, UnicodeDecodeError, FileNotFoundError) as error:
+        except (*BAD_JSON, FileNotFoundError) as error:
             log.debug("%s is left to its owner: %s", path, error)
 
 
@@ -79,7 +80,7 @@ class StateFile(Generic[T]):
             self._saved = msgspec.json.decode(_open_envelope(self.path).data, type=self._kind)
         except FileNotFoundError:
             self._saved = None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except BAD_JSON as error:
             self._saved = None
             self.damage = f"{self.path} was damaged ({error}); kept as {set_aside(self.path).name}"
         return self._saved

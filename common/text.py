@@ -12,5 +12,5 @@ def span(seconds: float) -> str:
     """Exactly, in the largest unit that divides it."""
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds and seconds % length == 0:
-            return f"{seconds // length:g}{unit}"
-    return f"{seconds:g}s"
+            return f"{seconds // length:.0f}{unit}"
+    return f"{round(seconds, 3):.12g}s"

@@ -49,11 +49,11 @@ def size_mib(text: str) -> int:
 
 
 def duration(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]{1,3})?)\s*([smhd]?)", text.lower())
+    match = re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]{1,3})?)\s*([smhd]?)", text.lower())
     value = float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1) if match else -1
     if not 0 <= value <= 366 * 86400:
         raise ValueError("give a time of up to 366 days, as in 30s, 10m, 2h or 7d")
-    return value
+    return round(value, 3)
 
 
 def names(text: str) -> tuple[str, ...]:

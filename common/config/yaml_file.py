@@ -180,7 +180,7 @@ def _documents(path: Path, text: str, lines_before: int, most_values: int) -> li
             r" '[^'<]{2,}'$", "", error.problem or ""
         )  # what it quotes may be a secret
         raise _error(path, line, f"{problem}; mend the YAML there") from error
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:  # \UFFFFFFFF
         cause = str(error).partition("\n")[0]
         raise UserError(f"{path} is not YAML ({cause}); save it as plain text") from error
     _refuse_too_many_values(path, list(nodes), most_values)

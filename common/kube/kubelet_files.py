@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from common.model.pods import Grant, PodName
+from common.model.record import BAD_JSON
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def _checkpoint(plugin_dir: Path) -> _Data:
     path = plugin_dir / CHECKPOINT
     try:
         return msgspec.json.decode(path.read_bytes(), type=_Checkpoint).Data
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (OSError, *BAD_JSON) as error:
         raise CheckpointUnreadable(f"cannot read {path}: {error}") from error
 
 

@@ -1,11 +1,12 @@
 """Who has which device."""
 
 from collections.abc import Iterable, Set
-from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from common.model.device import Epoch
-from common.model.record import Record
+from common.model.record import Record, Time
 
 AllocationState = Literal["active", "terminating", "device-lost"]
 
@@ -15,7 +16,7 @@ class Claim(Record, frozen=True):
 
     resource: str
     units: tuple[str, ...]  # only the first of each device, since there may be thousands
-    at: datetime
+    at: Time
 
 
 class Allocation(Record, frozen=True):
@@ -23,13 +24,13 @@ class Allocation(Record, frozen=True):
 
     resource: str
     device: str
-    units: tuple[str, ...]
+    units: Annotated[tuple[str, ...], Meta(min_length=1)]
     state: AllocationState
     namespace: str
     pod: str
     pod_uid: str | None
     container: str
-    since: datetime
+    since: Time
     init: bool = False  # a plain init container, which the kubelet's List hides
 
     @property

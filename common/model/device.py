@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from common.model.health import Health
-from common.model.record import Record
+from common.model.record import Amount, Record
 
 
 class Device(Record, frozen=True):
@@ -25,7 +25,7 @@ class Device(Record, frozen=True):
     instance_index: int | None = None
     placement: tuple[int, int] | None = None  # first memory slice, and how many
     mps_clients: int = 0  # how many clients one MPS daemon serves on it
-    fraction: float = 1.0  # of its GPU's compute
+    fraction: Amount = 1.0  # of its GPU's compute
     cores: int = 0  # of an NPU that can be split by them
     kind: str = "GPU"  # what people call its sort
     # How several pods may use it. `alone`: they may not, and its container can have no other.

@@ -1,15 +1,14 @@
 """What happened, when and why."""
 
-from datetime import datetime
 from typing import Literal
 
-from common.model.record import Record
+from common.model.record import Record, Time
 
 Severity = Literal["normal", "warning"]
 
 
 class Event(Record, frozen=True):
-    time: datetime
+    time: Time
     service: str
     severity: Severity
     kind: str

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from common.model.record import Record
+from common.model.record import Count, Record
 
 TileState = Literal["healthy", "degraded", "held", "unhealthy", "unknown"]
 
@@ -12,8 +12,8 @@ class Tile(Record, frozen=True, array_like=True):
 
     index: int
     state: TileState
-    allocated_percent: int
-    load_percent: int | None
+    allocated_percent: Count
+    load_percent: Count | None
 
 
 class Glance(Record, frozen=True):

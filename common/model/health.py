@@ -1,9 +1,8 @@
 """Whether a device can be trusted with new work, and why not."""
 
-from datetime import datetime
 from typing import Literal
 
-from common.model.record import Record
+from common.model.record import Record, Time
 
 Level = Literal["ignore", "degraded", "finish", "reset", "reboot", "isolated"]
 LEVELS: tuple[Level, ...] = ("ignore", "degraded", "finish", "reset", "reboot", "isolated")
@@ -12,7 +11,7 @@ severity = LEVELS.index
 
 class Health(Record, frozen=True):
     state: Literal["healthy", "degraded", "unhealthy", "unknown"]
-    since: datetime
+    since: Time
     reason: str = ""
     next_action: str = ""
     verdict: Level | None = None  # None too for trouble that is the driver's, not the device's
@@ -41,7 +40,7 @@ class Fault(Record, frozen=True):
     signal: str
     verdict: Level
     level: str  # in its vendor's words, if its rule has those and was not escalated
-    since: datetime
+    since: Time
     of_network: bool = False
 
 

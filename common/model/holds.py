@@ -1,16 +1,14 @@
 """A hold withdraws a healthy device from new pods."""
 
-from datetime import datetime
-
 from common.model.health import Remedy
-from common.model.record import Record
+from common.model.record import Record, Time
 
 
 class Hold(Record, frozen=True):
     device: str
     owner: str
     reason: str
-    since: datetime
+    since: Time
 
     @property
     def id(self) -> str:

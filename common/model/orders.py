@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from common.errors import UserError
-from common.model.record import Record
+from common.model.record import Record, Time
 
 OrderState = Literal["queued", "running", "succeeded", "failed", "refused", "expired", "cancelled"]
 
@@ -26,13 +26,13 @@ class Order(Record, frozen=True):
     action: str
     arguments: dict[str, Any]
     author: str
-    created: datetime
-    expires: datetime
+    created: Time
+    expires: Time
     state: OrderState = "queued"
     step: str = ""
     waiting_for: str = ""
     result: str = ""
-    finished: datetime | None = None
+    finished: Time | None = None
     device: str | None = None  # what `gpu` meant when the order began
     cancelled_by: str | None = None
 

@@ -1,9 +1,8 @@
 """Pods, as the kubelet and the API server describe them."""
 
-from datetime import datetime
 from typing import NamedTuple
 
-from common.model.record import Record
+from common.model.record import Record, Time
 
 
 class PodName(NamedTuple):
@@ -46,7 +45,7 @@ class Choice(Record, frozen=True):
 
 class ApiPod(Record, frozen=True):
     name: PodName
-    started: datetime | None = None
+    started: Time | None = None
     terminating: bool = False
     finished: bool = False
     deleted: bool = False

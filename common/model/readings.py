@@ -1,6 +1,6 @@
 """What a device is doing. A value that cannot be read is None, never 0."""
 
-from common.model.record import Record
+from common.model.record import Count, Record
 
 
 class DeviceProcess(Record, frozen=True):
@@ -13,7 +13,7 @@ class DeviceProcess(Record, frozen=True):
 
 class Readings(Record, frozen=True):
     memory_used_mib: int | None = None
-    utilization_percent: int | None = None
+    utilization_percent: Count | None = None
     temperature_celsius: int | None = None
     power_watts: float | None = None
     processes: tuple[DeviceProcess, ...] | None = None
@@ -24,7 +24,7 @@ class Load(Record, frozen=True, omit_defaults=True):
     """The part of the readings that the cluster Redis gets."""
 
     memory_used_mib: int | None = None
-    utilization_percent: int | None = None
+    utilization_percent: Count | None = None
     temperature_celsius: int | None = None
     power_watts: int | None = None
     pod_memory_mib: dict[str, int] = {}  # by the pod's UID

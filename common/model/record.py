@@ -1,8 +1,19 @@
 """The base of every record."""
 
 from datetime import UTC, datetime
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
+
+# All that decoding bad JSON raises. Deep nesting recurses even in a field that is passed over.
+BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+# For what readers compute with: a record beyond these is refused as a whole when it is decoded.
+Time = Annotated[datetime, Meta(tz=True)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Units = Annotated[int, Meta(ge=1, le=2**24)]  # of one device
+Amount = Annotated[float, Meta(ge=0, le=2**53)]
 
 
 class Record(msgspec.Struct, frozen=True):

@@ -1,17 +1,21 @@
 """What a node has free, device by device, for the scheduler extender."""
 
-from common.model.record import Record
+from common.model.record import Count, Record, Units
 
 
 class Supply(Record, frozen=True):
     """Of one resource, on the devices that serve, in the plugin's order."""
 
-    units: tuple[int, ...]
-    free: tuple[int, ...]
+    units: tuple[Units, ...]
+    free: tuple[Count, ...]
     needs_one_device: bool = False
     packs: bool = False
     # By the size of a set: how well the best free one is linked, in percent of the best there is.
-    linked: dict[int, int] = {}
+    linked: dict[Count, Count] = {}
+
+    def __post_init__(self) -> None:
+        if any(free > units for free, units in zip(self.free, self.units, strict=True)):
+            raise ValueError("more units are free than there are")
 
 
 class Room(Record, frozen=True):

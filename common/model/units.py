@@ -3,17 +3,20 @@
 import base64
 import functools
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from common.model.record import Record
+from common.model.record import Record, Units
+
+_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 
 
 class Cut(Record, frozen=True):
     """What must not change while a pod has the device."""
 
     mode: Literal["exclusive", "replicas", "memory"] = "exclusive"
-    units: int = 1
+    units: Units = 1
     unit_mib: int | None = None  # the memory that one unit of a shared device stands for
     mps: bool = False
     one_per_container: bool = False
@@ -45,7 +48,7 @@ class Cut(Record, frozen=True):
         if self.mode == "exclusive":
             return unit == device
         number = unit.removeprefix(self.prefix(device))
-        return number != unit and number.isdecimal() and int(number) < self.units
+        return number != unit and bool(_NUMBER.fullmatch(number)) and int(number) < self.units
 
     def __str__(self) -> str:
         shared = {

@@ -1,11 +1,14 @@
 """The history of who had a device, and how much they used it."""
 
 from datetime import UTC, date, datetime
-from typing import Literal
+from typing import Annotated, Literal
 
-from common.model.record import Record
+from msgspec import Meta
+
+from common.model.record import Amount, Count, Record
 
 HOUR, DAY = 3600, 86400
+Seconds = Annotated[float, Meta(ge=0, le=2**37)]  # since 1970, as far as dates go
 
 
 class Stint(Record, frozen=True, array_like=True):
@@ -15,12 +18,12 @@ class Stint(Record, frozen=True, array_like=True):
     pod: str
     device: str
     model: str
-    weight: float  # in whole GPUs
-    start: float
-    end: float
+    weight: Amount  # in whole GPUs
+    start: Seconds
+    end: Seconds
     # For each clock hour from the start, in GPU-milliseconds: how much was measured, and was busy.
-    hours: tuple[tuple[int, int], ...] = ()
-    idle_seconds: float = 0.0  # measured as idle since it was last busy
+    hours: tuple[tuple[Count, Count], ...] = ()
+    idle_seconds: Amount = 0.0  # measured as idle since it was last busy
     state: Literal["busy", "idle", "unknown", "ended"] = "unknown"
 
 

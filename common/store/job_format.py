@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from common.errors import UserError
 from common.model.orders import ACTIONS, CALL_PREFIX, Order, parse_arguments, parse_order_id
+from common.model.record import BAD_JSON
 
 MAX_FIELD_BYTES = 16 * 1024
 MAX_FIELDS = 64
@@ -77,7 +78,7 @@ def _call(data: bytes) -> tuple[str, dict[str, Any]]:
         raise UserError(f"the job's arguments are over the limit of {MAX_FIELD_BYTES} bytes")
     try:
         name, instance, positional, named = msgspec.json.decode(plain, type=_Call)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except BAD_JSON as error:
         raise UserError("the job's data is malformed; enqueue it with RQ, as JSON") from error
     action = name.removeprefix(CALL_PREFIX)
     if instance is not None or action == name or action not in ACTIONS:

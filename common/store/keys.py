@@ -20,6 +20,7 @@ from common.model.partition import Partitioning
 from common.model.pods import Choice
 from common.model.pools import Applied, Pool
 from common.model.readings import Load, Readings
+from common.model.record import BAD_JSON
 from common.model.room import Room
 from common.model.status import NodeStatus, ServiceReport
 from common.model.timings import Timing
@@ -51,7 +52,7 @@ class _Codec(Generic[R]):
         """None for a bad record, which must not hide the others."""
         try:
             return self._decoder.decode(raw)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except BAD_JSON as error:
             _warn_once(self._name, str(error))
             return None
 

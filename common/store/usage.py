@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from common.model.record import BAD_JSON
 from common.model.usage import DAY, UsageDay, date_of
 from common.store import keys
 from common.store.connection import Server
@@ -80,7 +81,7 @@ def read_usage(server: Server, nodes: Sequence[str], days: range) -> Iterator[tu
             if raw:
                 text = zlib.decompressobj().decompress(raw, MAX_DAY_BYTES)
                 yield node, msgspec.json.decode(text, type=UsageDay)
-        except (zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (zlib.error, *BAD_JSON) as error:
             log.warning("skipping the bad record %s: %s", key, error)
 
 
