@@ -1,22 +1,30 @@
 """Follow API objects by list and watch."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from common.config import values
 from common.kube.api import ApiError, ApiServer
 from common.kube.demand import demand_of
 from common.model.pods import ApiPod, Choice, PodName
+from common.model.record import BAD_JSON
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 WATCH_SECONDS = 60
 LONGEST_PAUSE_SECONDS = 8.0
 KEPT_DELETED = 500
 TURN, SERVED = "predicate-time", str(2**64 - 1)  # Volcano's annotation, and its last value
+_MIRROR = "kubernetes.io/config.mirror"
+_BAD_POD = (KeyError, TypeError, ValueError, AttributeError, *BAD_JSON)
 
 
 class Watch:
@@ -85,14 +93,28 @@ class PodWatch(Watch):
 
     def listed(self, items: list[Any]) -> None:
         gone = {uid: replace(pod, deleted=True) for uid, pod in self.pods.items()}
-        self._keep(gone | dict(_pod(item, deleted=False) for item in items))
+        self._keep(gone | dict(filter(None, (self._read(item, False) for item in items))))
         self.has_listed = True
 
     def changed(self, item: Any, deleted: bool) -> None:
-        uid, pod = _pod(item, deleted)
+        if not (found := self._read(item, deleted)):
+            return
+        uid, pod = found
         if self.pods.get(uid) != pod:
             self._keep({u: p for u, p in self.pods.items() if u != uid} | {uid: pod})
             self._notify()
+
+    def _read(self, item: Any, deleted: bool) -> tuple[str, ApiPod] | None:
+        """A pod that cannot be read stays as it was known, or it would pass for deleted."""
+        uid = None
+        try:
+            uid = _checked(_uid(item), str)
+            return uid, _checked(_pod(item, deleted), ApiPod)
+        except _BAD_POD as error:
+            log.warning("passing over the pod %s, which cannot be read: %.200r", uid, error)
+        if uid is None or uid not in self.pods:
+            return None
+        return uid, replace(self.pods[uid], deleted=deleted)
 
     def _keep(self, pods: dict[str, ApiPod]) -> None:
         for uid in [uid for uid, pod in pods.items() if pod.deleted][:-KEPT_DELETED]:
@@ -139,14 +161,24 @@ class ConfigMapWatch(Watch):
         self._notify()
 
 
-def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
+def _checked(value: T, kind: type[T]) -> T:
+    """As it would come back from Redis, so that what could not is refused here."""
+    return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+
+
+def _uid(item: Any) -> Any:
+    """The kubelet knows a static pod by another UID than its mirror's."""
+    metadata = item["metadata"]
+    return (metadata.get("annotations") or {}).get(_MIRROR) or metadata["uid"]
+
+
+def _pod(item: Any, deleted: bool) -> ApiPod:
     metadata, status = item["metadata"], item.get("status") or {}
-    # The kubelet knows a static pod by another UID than its mirror's.
-    static_uid = (metadata.get("annotations") or {}).get("kubernetes.io/config.mirror")
+    static_uid = (metadata.get("annotations") or {}).get(_MIRROR)
     containers = item["spec"]["containers"] + (item["spec"].get("initContainers") or [])
     controllers = (o["uid"] for o in metadata.get("ownerReferences") or () if o.get("controller"))
     started = status.get("startTime")
-    return static_uid or metadata["uid"], ApiPod(
+    return ApiPod(
         PodName(metadata["namespace"], metadata["name"]),
         started=datetime.fromisoformat(started) if started else None,
         terminating="deletionTimestamp" in metadata,
@@ -158,8 +190,18 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
         resources=frozenset(
             name for c in containers for name in (c.get("resources") or {}).get("limits") or ()
         ),
-        choice=_choice(item),
+        choice=_choice_if_readable(item),
     )
+
+
+def _choice_if_readable(pod: Any) -> Choice | None:
+    """Quantities and annotations are the user's own, and the pod counts whatever they say."""
+    try:
+        choice = _choice(pod)
+        return choice and _checked(choice, Choice)
+    except _BAD_POD as error:
+        log.warning("cannot read what the pod %s asks for: %.200r", pod["metadata"]["name"], error)
+        return None
 
 
 def _choice(pod: Any) -> Choice | None:
