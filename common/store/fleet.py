@@ -1,17 +1,25 @@
 """Read the public keys of many nodes."""
 
+import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from common.errors import UserError
 from common.model.event import Event
+from common.model.glance import Glance
+from common.model.status import NodeStatus
 from common.store import keys
 from common.store.connection import Server
 from common.store.job_queue import forget_queue
 from common.store.keys import Key
 from common.store.mirror import MIRRORED
 from common.store.node import View, check_schema, queue_reads, replies, server_time
+from common.text import printable
+
+log = logging.getLogger(__name__)
 
 STALE_SECONDS = 10.0
 NODES_PER_REQUEST = 250
@@ -47,7 +55,7 @@ class Fleet:
             beats: Any = client.zrange(keys.NODES, 0, -1, withscores=True)
             now = server_time(client.time())
         return [
-            Presence(name.decode(errors="replace"), round(max(0, now - beat), 1))
+            Presence(name.decode(errors="replace"), _silence(beat, now))
             for name, beat in sorted(beats)
         ]
 
@@ -56,10 +64,13 @@ class Fleet:
         with self.server.guarded() as client:
             beat: Any = client.zscore(keys.NODES, node)
             now = server_time(client.time())
-        return None if beat is None else Presence(node, round(max(0, now - beat), 1))
+        return None if beat is None else Presence(node, _silence(beat, now))
 
-    def read(self, nodes: Sequence[str], *wanted: Key[Any]) -> dict[str, View]:
-        views = {}
+    def read(
+        self, nodes: Sequence[str], *wanted: Key[Any], strict: bool = False
+    ) -> dict[str, View]:
+        """A node of another format shows only that; it is an error if strict, or if all are so."""
+        views, refusals = {}, []
         for batch in _batches(nodes):
             with self.server.guarded() as client:
                 pipe = client.pipeline()
@@ -67,9 +78,17 @@ class Fleet:
                     queue_reads(pipe, node, wanted)
                 results = iter(replies(pipe))
             for node in batch:
-                check_schema(next(results), f"node {node} in Redis at {self.server.address}")
-                contents = itertools.islice(results, len(wanted))
-                views[node] = View(dict(zip(wanted, contents, strict=True)))
+                schema, *contents = itertools.islice(results, 1 + len(wanted))
+                try:
+                    check_schema(schema, f"node {node} in Redis at {self.server.address}")
+                    views[node] = View(dict(zip(wanted, contents, strict=True)))
+                except UserError as error:
+                    refusals.append(error)
+                    views[node] = _unreadable(wanted, str(error))
+        if refusals and (strict or len(refusals) == len(nodes)):
+            raise refusals[0]
+        for refusal in refusals:
+            _warn_once(str(refusal))
         return views
 
     def forget(self, node: str) -> None:
@@ -128,6 +147,21 @@ class Fleet:
                     milliseconds, serial = map(int, id.split(b"-"))
                     found.append((Place(milliseconds, serial, node), fields))
         return sorted(found, key=lambda pair: pair[0], reverse=True)
+
+
+def _silence(beat: float, now: float) -> float:
+    return round(min(max(0, now - beat), now), 1)  # a score may be infinite
+
+
+def _unreadable(wanted: Sequence[Key[Any]], why: str) -> View:
+    status, glance = NodeStatus(False, (why,), allocated={}), Glance(False, note=why)
+    told = dict([keys.STATUS.holding(status), keys.GLANCE.holding(glance)])
+    return View({key: told.get(key) for key in wanted})
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    log.warning("%s", printable(message))
 
 
 def _batches(nodes: Sequence[str]) -> list[Sequence[str]]:
