@@ -74,7 +74,8 @@ def find_targets(
     matches = parse_selector(where.selector) if where.selector is not None else None
     with open_fleet(settings, where.node) as fleet:
         nodes = chosen_nodes(fleet, where.node)
-        views = fleet.read([n.node for n in nodes], keys.PARTITIONS, keys.ALLOCATIONS, keys.LABELS)
+        wanted = keys.PARTITIONS, keys.ALLOCATIONS, keys.LABELS
+        views = fleet.read([n.node for n in nodes], *wanted, strict=True)
     if matches:
         known = [(node, views[node.node][keys.LABELS]) for node in nodes]
         nodes = [node for node, labels in known if labels is not None and matches(labels)]

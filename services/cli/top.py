@@ -103,7 +103,7 @@ def _cells(row: Row) -> list[object]:
         row["label"],
         f"  {row['profile']}" if row["parent"] else row["model"],
         "held" if row["withheld"] and state in ("healthy", "degraded") else state,
-        None if load is None else f"{'#' * -(-load // 20):.<5} {load:3}%",
+        None if load is None else f"{'#' * -(-min(load, 100) // 20):.<5} {load:3}%",
         f"{'?' if used is None else used}/{row['memory_mib']}",
         _with_unit(row["temperature_celsius"], "C"),
         _with_unit(row["power_watts"], "W"),

@@ -54,7 +54,7 @@ def _mark(supply: Supply, coming: int, request: Request, packs: bool) -> float:
     if request.total < 2 or not supply.linked:
         return by_policy
     size = min(supply.linked, key=lambda size: abs(size - request.total - 0.5))
-    return 0.4 * by_policy + 0.6 * supply.linked[size] / 100
+    return 0.4 * by_policy + 0.6 * min(supply.linked[size], 100) / 100
 
 
 @functools.lru_cache(maxsize=4096)
