@@ -1,11 +1,11 @@
 """What the plugin has told the kubelet."""
 
-from common.model.record import Record
+from common.model.record import Count, Record
 
 
 class ResourceCount(Record, frozen=True):
-    units: int
-    healthy: int
+    units: Count
+    healthy: Count
     registered: bool
 
 

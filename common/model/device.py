@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from common.model.health import Health
-from common.model.record import Amount, Record
+from common.model.record import Amount, Count, Record
 
 
 class Device(Record, frozen=True):
@@ -14,8 +14,8 @@ class Device(Record, frozen=True):
     vendor: str
     model: str
     index: int  # an instance has its parent's
-    memory_mib: int
-    reserved_mib: int = 0
+    memory_mib: Count
+    reserved_mib: Count = 0
     numa_node: int | None = None
     pci_address: str | None = None
     minor: int | None = None

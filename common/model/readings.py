@@ -1,20 +1,20 @@
 """What a device is doing. A value that cannot be read is None, never 0."""
 
-from common.model.record import Count, Record
+from common.model.record import Count, Record, Signed
 
 
 class DeviceProcess(Record, frozen=True):
     pid: int
-    memory_mib: int | None
+    memory_mib: Count | None
     program: str | None = None  # None if the host's /proc does not show the process
     pod_uid: str | None = None
     is_mps_server: bool = False
 
 
 class Readings(Record, frozen=True):
-    memory_used_mib: int | None = None
+    memory_used_mib: Count | None = None
     utilization_percent: Count | None = None
-    temperature_celsius: int | None = None
+    temperature_celsius: Signed | None = None
     power_watts: float | None = None
     processes: tuple[DeviceProcess, ...] | None = None
     sensors: dict[str, float] = {}  # all else that the vendor's exporter would show
@@ -23,9 +23,9 @@ class Readings(Record, frozen=True):
 class Load(Record, frozen=True, omit_defaults=True):
     """The part of the readings that the cluster Redis gets."""
 
-    memory_used_mib: int | None = None
+    memory_used_mib: Count | None = None
     utilization_percent: Count | None = None
-    temperature_celsius: int | None = None
+    temperature_celsius: Signed | None = None
     power_watts: int | None = None
     pod_memory_mib: dict[str, int] = {}  # by the pod's UID
 

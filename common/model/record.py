@@ -12,6 +12,7 @@ BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 # For what readers compute with: a record beyond these is refused as a whole when it is decoded.
 Time = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
+Signed = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 Units = Annotated[int, Meta(ge=1, le=2**24)]  # of one device
 Amount = Annotated[float, Meta(ge=0, le=2**53)]
 

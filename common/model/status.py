@@ -3,7 +3,7 @@
 from common.model.advertised import ResourceCount
 from common.model.health import Health
 from common.model.holds import Hold
-from common.model.record import Record
+from common.model.record import Count, Record
 from common.model.units import Cut
 
 NODE_SERVICES = ("plugin", "prober", "reclaimer", "mig", "reporter")
@@ -13,7 +13,7 @@ SILENCE_SECONDS = 8.0
 class ServiceReport(Record, frozen=True):
     pid: int
     beat: float  # on the node's monotonic clock, which a change of the date does not move
-    restarts: int = 0
+    restarts: Count = 0
     problems: tuple[str, ...] = ()  # these keep the node from being ready
     warnings: tuple[str, ...] = ()
     topics: tuple[str, ...] = ()  # of both, in words that do not vary
@@ -25,7 +25,7 @@ class ServiceReport(Record, frozen=True):
 class ServiceState(Record, frozen=True):
     running: bool
     pid: int | None = None
-    restarts: int = 0
+    restarts: Count = 0
 
 
 class NodeStatus(Record, frozen=True):

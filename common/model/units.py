@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from common.model.record import Record, Units
+from common.model.record import Count, Record, Units
 
 _NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 
@@ -17,7 +17,7 @@ class Cut(Record, frozen=True):
 
     mode: Literal["exclusive", "replicas", "memory"] = "exclusive"
     units: Units = 1
-    unit_mib: int | None = None  # the memory that one unit of a shared device stands for
+    unit_mib: Count | None = None  # the memory that one unit of a shared device stands for
     mps: bool = False
     one_per_container: bool = False
     on_demand: bool = False  # its units are cores, and a pod gets an instance made of them

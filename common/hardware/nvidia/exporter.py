@@ -90,8 +90,8 @@ def _labels(facts: NodeFacts, gpu: Device, members: Sequence[Device]) -> dict[st
         "DCGM_FI_DRIVER_VERSION": facts.traits.get(gpu.id, {}).get("driver", ""),
     }
     if members[0].parent:
-        traits = facts.traits[members[0].id]
-        labels |= {"GPU_I_PROFILE": traits["gi-profile"], "GPU_I_ID": traits["gi"]}
+        traits = facts.traits.get(members[0].id, {})
+        labels |= {"GPU_I_PROFILE": traits.get("gi-profile", ""), "GPU_I_ID": traits.get("gi", "")}
     ids = {member.id for member in members}
     holders = sorted((a for a in facts.allocations if a.device in ids), key=lambda a: a.init)
     # A row for each of several pods would have dashboards count the device several times.

@@ -1,0 +1,83 @@
+"""What the services make of Redis's records: a spoiled one raises nothing in them."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import generate_latest
+
+from common.config.settings import Settings
+from common.model.pools import Applied
+from common.model.readings import Load
+from common.model.shares import pod_shares
+from common.store import keys
+from common.store.node import View
+from services.plugin.inputs import merge_inputs
+from services.reclaimer.mps_clients import mps_clients
+from services.reporter.glance import glance_of
+from services.reporter.holdings import holdings_of
+from services.reporter.metrics import NodeMetrics
+from services.reporter.room import Rooms
+from services.reporter.summary import summarise
+from tests.support.mutations import examples, spoiled, with_value
+from tests.support.stored_state import stored
+
+LISTING = json.loads(stored("sharing", "redis.json"))
+KEYS = {key.name: key for key in vars(keys).values() if isinstance(key, keys.Key)}
+VALUES = {name: LISTING.get(keys.full_name("node1", name), {}).get("value") for name in KEYS}
+RAW = {
+    KEYS[name]: {f.encode(): text.encode() for f, text in value.items()}
+    if isinstance(value, dict)
+    else value and value.encode()
+    for name, value in VALUES.items()
+}
+# By key and field. A string has no field.
+RECORDS = {
+    (key.name, field): json.loads(text)
+    for key, raw in RAW.items()
+    for field, text in (raw.items() if isinstance(raw, dict) else [(None, raw)])
+    if text
+}
+SPOILED = {place: spoiled(record) for place, record in RECORDS.items()}
+
+
+def read_with(name, field, content):
+    key = KEYS[name]
+    view = View(RAW | {key: RAW[key] | {field: content} if field else content})
+    status = summarise(view, 0.0, "1")
+    readings, applied = view[keys.READINGS], view[keys.APPLIED] or Applied()
+    allocations = view[keys.ALLOCATIONS].values()
+    glance_of(status, view, {id: Load.of(found) for id, found in readings.items()})
+    Rooms().of(status, view)
+    generate_latest(NodeMetrics(Settings(), status, view))
+    holdings_of(allocations, view[keys.DEVICES], applied, readings)
+    pod_shares(allocations, applied, readings)
+    mps_clients(allocations, applied)
+    merge_inputs(None, view, "@BOOT@")
+    assert keys.STATUS.decode(keys.STATUS.encode(status)) == status
+
+
+@examples(2)
+@given(st.sampled_from(list(RECORDS)).flatmap(lambda at: st.tuples(st.just(at), SPOILED[at])))
+def test_any_record(case):
+    read_with(*case[0], case[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "text"),
+    [
+        ("devices", ("memory_mib",), "9" * 400),
+        ("readings", ("temperature_celsius",), "9" * 400),
+        ("services", ("restarts",), "9" * 400),
+        ("allocations", ("units",), "[]"),
+        ("timings", ("counts",), "[]"),
+        ("traits", ("gi-profile",), None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_records_that_once_raised(name, path, text):
+    fields = [f for (n, f), record in RECORDS.items() if n == name and path[0] in record]
+    assert fields
+    for field in fields:
+        read_with(name, field, with_value(RECORDS[name, field], path, text))
