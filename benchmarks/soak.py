@@ -72,9 +72,11 @@ def anonymous_bytes(pid):
 
 
 def size_of(path):
+    if path.suffix == ".tmp":  # it is about to replace a file that is counted
+        return 0
     try:
         return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
-    except FileNotFoundError:  # a draft that was renamed meanwhile
+    except FileNotFoundError:  # an append-only file that was rewritten meanwhile
         return 0
 
 
