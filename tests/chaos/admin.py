@@ -1,0 +1,87 @@
+"""Someone who gives orders and edits the config, and pays no heed to the faults."""
+
+import itertools
+import json
+from collections import Counter
+
+import redis
+from rq import Queue
+
+from tests.chaos.node import GPUS, NAME
+from tests.chaos.workload import MEMORY, MIG, MPS, REPLICA, WHOLE
+
+MIG_GPUS = (0, 1)
+LAYOUTS = ({"2g.10gb": 3}, {"3g.20gb": 1, "1g.5gb": 3}, {"1g.5gb": 2, "2g.10gb": 2}, {"3g.20gb": 2})
+POOLS = {
+    WHOLE: {},
+    REPLICA: {"replicas": 3},
+    MEMORY: {"memoryUnit": "4GiB"},
+    MPS: {"replicas": 3, "mps": True},
+}
+
+
+class Admin:
+    def __init__(self, node, dice, note):
+        self.sent, self.config_changes = Counter(), 0
+        self.evicting = {}  # the GPU of each order that may evict
+        self._node, self._dice, self._note, self._numbers = node, dice, note, itertools.count()
+        self._pools = dict.fromkeys(range(GPUS), WHOLE) | {5: REPLICA, 6: MEMORY, 7: MPS}
+        self._write_config()
+
+    def cut_gpus(self):
+        self._send("mig_apply", profiles=LAYOUTS[0], gpus=MIG_GPUS, when_idle=True)
+
+    def step(self):
+        dice = self._dice
+        roll, gpu = dice.random(), dice.choice(MIG_GPUS)
+        manner = dice.choice([{}, {"when_idle": True}, {"when_idle": True}, {"evict": True}])
+        if roll < 0.45:
+            self._send("mig_apply", profiles=dice.choice(LAYOUTS), gpus=[gpu], **manner)
+        elif roll < 0.5:
+            self._send("mig_disable", gpus=[gpu], **manner)
+        elif roll < 0.65:
+            self._send(dice.choice(["cordon", "cordon", "drain"]), gpu=dice.randrange(GPUS))
+        else:  # a swap, so that every kind of pod keeps a pool
+            a, b = dice.sample(range(len(MIG_GPUS), GPUS), 2)
+            self.config_changes += self._pools[a] != self._pools[b]
+            self._pools[a], self._pools[b] = self._pools[b], self._pools[a]
+            self._write_config()
+
+    def give_back(self, record):
+        """Lift the cordons, and clear the verdicts that healed GPUs have left."""
+        for hold in record.status.get("holds", ()):
+            if hold["owner"] == "cordon":
+                self._send("uncordon", gpu=hold["device"])
+        for id, health in record.health.items():
+            if health["state"] != "healthy" and id.startswith("GPU-"):
+                self._send("health_clear", gpu=id)
+
+    def _send(self, action, **arguments):
+        id = f"{action}-{next(self._numbers)}"
+        if action == "drain" or arguments.get("evict"):
+            self.evicting[id] = arguments["gpu"] if action == "drain" else arguments["gpus"][0]
+        # RQ reads bytes, which the checker's clients do not give.
+        pool = self._dice.choice([self._node.mirror, self._node.keys]).redis.connection_pool
+        options = pool.connection_kwargs | {"decode_responses": False}
+        own = redis.ConnectionPool(connection_class=pool.connection_class, **options)
+        try:
+            Queue(f"microgpu:{NAME}", redis.Redis(connection_pool=own), serializer="json").enqueue(
+                f"microgpu.{action}", job_id=id, author="chaos", expires_in=40, **arguments
+            )
+        except redis.RedisError as error:
+            self._note(f"order {id} {arguments} may be lost: {str(error)[-80:]}")
+        else:
+            self._note(f"order {id} {arguments}")
+            self.sent[action] += 1
+        finally:
+            own.disconnect()
+
+    def _write_config(self):
+        pools = [{"resource": MIG, "devices": ["mig"]}] + [
+            {"resource": name, "devices": [i for i, r in self._pools.items() if r == name], **terms}
+            for name, terms in POOLS.items()
+        ]
+        self._note(f"config {self._pools}")
+        draft = self._node.config.with_suffix(".new")
+        draft.write_text(json.dumps({"version": 1, "pools": pools}))
+        draft.replace(self._node.config)

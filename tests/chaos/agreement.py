@@ -1,0 +1,126 @@
+"""What must hold soon after calm: how the agent's public keys differ from the truth. Pure."""
+
+from typing import NamedTuple
+
+from tests.chaos.truth import Grant, is_unit_of
+
+WAIT_FOR_PODS = ("config", "compute-mode", "earlier-pod")  # owners of holds
+
+
+class Record(NamedTuple):
+    """One Redis's account of the node."""
+
+    allocations: dict
+    devices: dict
+    health: dict
+    jobs: dict
+    status: dict
+    last_event: list
+    queued: list
+
+    @classmethod
+    def read(cls, keys):
+        tables = map(keys.table, ("allocations", "devices", "health", "jobs"))
+        last = [entry for _, entry in keys.redis.xrevrange(keys.key("events"), count=1)]
+        queued = keys.redis.lrange(f"rq:queue:microgpu:{keys.name}", 0, -1)
+        return cls(*tables, keys.status(), last, queued)
+
+    @property
+    def open_jobs(self):
+        return {id: job for id, job in self.jobs.items() if not job["finished"]}
+
+
+class World(NamedTuple):
+    grants: set
+    offered: set
+    hardware: dict
+    node: Record
+    mirror: Record
+
+    def pods_on(self, device):
+        devices = self.node.devices
+        family = [device, *(id for id in devices if devices[id]["parent"] == device)]
+        return {g.pod for g in self.grants if any(is_unit_of(g.unit, id) for id in family)}
+
+
+def ledgers(world):
+    for rule, record in (("ledger", world.node), ("mirror", world.mirror)):
+        entries = record.allocations.values()
+        told = {
+            Grant(a["pod"], a["pod_uid"], a["container"], a["resource"], unit)
+            for a in entries
+            for unit in a["units"]
+            if is_unit_of(unit, a["device"])
+        }
+        if told != world.grants or len(told) != sum(len(a["units"]) for a in entries):
+            yield rule, f"it lacks {world.grants - told}, and has extra {told - world.grants}"
+
+
+def the_rest(world):
+    yield from _copies(world)
+    yield from _orders(world)
+    yield from _holds(world)
+    yield from _units(world)
+
+
+def _copies(world):
+    if not world.node.status.get("ready"):
+        yield "ready", f"the node says {world.node.status.get('problems')}"
+    usable = {id for id, device in world.node.devices.items() if not device["partitioned"]}
+    if odd := usable ^ world.hardware.keys():
+        yield "devices", f"the hardware and the node differ in {odd}"
+    for name in ("devices", "health", "jobs", "status", "last_event"):
+        if getattr(world.node, name) != getattr(world.mirror, name):
+            yield "mirror", f"it differs in {name}"
+
+
+def _orders(world):
+    if queued := world.node.queued + world.mirror.queued:
+        yield "order", f"{queued} are not taken"
+    jobs, holds = world.node.open_jobs, world.node.status.get("holds", ())
+    for id, job in jobs.items():
+        held = [job["device"]] if job["device"] else []
+        held += [hold["device"] for hold in holds if hold["owner"] == f"job {id}"]
+        awaited = {f"default/{pod}" for device in held for pod in world.pods_on(device)}
+        if awaited and (job["action"] == "drain" or job["arguments"].get("evict")):
+            awaited = set()  # it need not wait
+        earlier = jobs.keys() - {id}
+        if (awaited | earlier).isdisjoint(job["waiting_for"].replace(",", " ").split()):
+            yield "order", f"{id} is at {job['step']!r}, waiting for {job['waiting_for']!r}"
+
+
+def _holds(world):
+    owners = {"cordon", *(f"job {id}" for id in world.node.open_jobs)}
+    for hold in world.node.status.get("holds", ()):
+        has_pods = hold["owner"] in WAIT_FOR_PODS and world.pods_on(hold["device"])
+        if not (has_pods or hold["owner"] in owners):
+            yield "hold", f"nothing calls for {hold}"
+
+
+def _units(world):
+    node, status = world.node, world.node.status
+    held = {hold["device"] for hold in status.get("holds", ())}
+    for id in world.hardware:
+        offered = {pair for pair in world.offered if is_unit_of(pair[1], id)}
+        reason = status.get("withheld", {}).get(id)
+        if not reason:
+            units = status.get("cuts", {}).get(id, {"units": 1})["units"]
+            if [name for name, _ in offered] != [status.get("pools", {}).get(id)] * units:
+                yield "reason", f"the kubelet has {len(offered)} of {units} units of {id}"
+            continue
+        is_held = not held.isdisjoint({id, node.devices.get(id, {}).get("parent")})
+        if not is_held and node.health.get(id, {}).get("state") != "unhealthy":
+            yield "reason", f"{id} is healthy and not held, but withheld: {reason}"
+        if free := {unit for _, unit in offered} - {grant.unit for grant in world.grants}:
+            yield "reason", f"{id} is withheld ({reason}), but the kubelet offers {free}"
+    if ghosts := {u for _, u in world.offered if not any(is_unit_of(u, d) for d in world.hardware)}:
+        yield "reason", f"the kubelet offers {ghosts}, of no device"
+
+
+def all_is_back(world):
+    """At the end, with no pod and no cordon left."""
+    if withheld := world.hardware.keys() & world.node.status.get("withheld", {}).keys():
+        yield (
+            "hold",
+            f"still withheld: { {id: world.node.status['withheld'][id] for id in withheld} }",
+        )

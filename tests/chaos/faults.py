@@ -1,0 +1,174 @@
+"""Each fault is a generator: it strikes, yields while it lasts, and then heals."""
+
+import errno
+import os
+import signal
+from contextlib import contextmanager
+from functools import partial
+
+import psutil
+import redis
+
+from common.hardware.simulator import actions
+from common.hardware.simulator.machine import Machine
+from tests.chaos.node import API_SERVICE, GPUS, run
+from tests.support.waiting import wait_for
+
+SERVICES = ("plugin", "prober", "reclaimer", "mig", "reporter", "redis")
+PODS = ("supervisor", "mps", "cluster-redis")  # Kubernetes restarts these, and takes its time
+FILES = {
+    "worker.json": "mig",
+    "plugin.json": "plugin",
+    "prober.json": "prober",
+    "usage.json": "reporter",
+    "mps.json": "mps",
+    "redis/*/*.incr.aof": "redis",
+}
+
+
+class Missed(Exception):
+    """Its target was away, so it does not count."""
+
+
+def _send(process, number):
+    """Whether the process was there to get it."""
+    try:
+        if process:
+            process.send_signal(number)
+    except psutil.NoSuchProcess:
+        return False
+    return process is not None
+
+
+def kill(name, node, dice):
+    if not _send(node.process(name), signal.SIGKILL):
+        raise Missed
+    node.kept_down.add(name)
+    yield
+    node.kept_down.discard(name)
+
+
+def freeze(name, node, dice):
+    if not _send(process := node.process(name), signal.SIGSTOP):
+        raise Missed
+    yield
+    _send(process, signal.SIGCONT)
+
+
+def restart_kubelet(node, dice):
+    if not _send(node.process("kubelet"), dice.choice([signal.SIGTERM, signal.SIGKILL])):
+        raise Missed
+    yield
+
+
+def cut_off_api(node, dice):
+    rule = f"OUTPUT -p tcp -m conntrack --ctorigdst {API_SERVICE} -j REJECT --reject-with tcp-reset"
+    run("iptables", "--wait", "--insert", *rule.split())
+    yield
+    run("iptables", "--wait", "--delete", *rule.split())
+
+
+@contextmanager
+def _if_it_answers():
+    try:
+        yield
+    except redis.RedisError as error:
+        raise Missed from error
+
+
+def wipe_redis(node, dice):
+    with _if_it_answers():
+        node.keys.redis.flushall()
+    yield
+
+
+def wipe_cluster_redis(node, dice):
+    with _if_it_answers():  # no user may run FLUSHALL
+        node.mirror.redis.delete("microgpu:nodes", *node.mirror.redis.scan_iter(count=1000))
+    yield
+
+
+def fill_redis(node, dice):
+    server = node.keys.redis
+    with _if_it_answers():
+        limit = server.config_get("maxmemory")["maxmemory"]
+    try:
+        with _if_it_answers():
+            server.config_set("maxmemory", 1)
+        yield
+    finally:  # a frozen server may take the command after we have given up
+        wait_for("Redis to take its limit back", lambda: server.config_set("maxmemory", limit), 60)
+
+
+def fill_cluster_redis(node, dice):
+    server = node.mirror.redis
+    try:
+        with _if_it_answers():
+            server.setrange("microgpu:ballast", 20 << 20, "x")
+        yield
+    finally:
+        wait_for("the ballast to go", lambda: server.delete("microgpu:ballast") >= 0, 60)
+
+
+def fill_disk(node, dice):
+    ballast = node.state_dir / "ballast"
+    with ballast.open("wb", buffering=0) as file:
+        try:
+            while True:
+                file.write(bytes(1 << 20))
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+    yield
+    ballast.unlink()
+
+
+def truncate(pattern, node, dice):
+    """Its owner is killed too, or no one would read it."""
+    try:
+        path = next(node.state_dir.glob(pattern))
+        os.truncate(path, int(path.stat().st_size * dice.random()))
+    except (StopIteration, FileNotFoundError) as error:
+        raise Missed from error
+    _send(node.process(FILES[pattern]), signal.SIGKILL)
+    yield
+
+
+def jump_clock(node, dice):
+    node.clock[0] = dice.choice([-1, 1]) * dice.choice([30, 3600, 2 * 86400])
+    yield
+    node.clock[0] = 0
+
+
+def hurt_gpu(how, node, dice):
+    index, machine = dice.randrange(GPUS), Machine(node.state_dir)
+    node.hurt_gpus.add(index)
+    with machine.change() as state:
+        if how == "xid":
+            actions.raise_xid(state, index, dice.choice([13, 48, 74, 79, 94, 95, 119]))
+        else:
+            setattr(state.gpus[index], how, True)
+    yield
+    with machine.change() as state:
+        actions.heal(state, index)
+
+
+# By name: how likely it is, and the fault. The rare ones cost the most time to recover from.
+FAULTS = {
+    **{f"kill {name}": (4, partial(kill, name)) for name in (*SERVICES, "cutter")},
+    **{f"kill {name}": (1, partial(kill, name)) for name in PODS},
+    **{f"freeze {name}": (3, partial(freeze, name)) for name in (*SERVICES, *PODS)},
+    **{f"truncate {name}": (1, partial(truncate, name)) for name in FILES},
+    "wipe redis": (4, wipe_redis),
+    "wipe cluster-redis": (3, wipe_cluster_redis),
+    "fill redis": (3, fill_redis),
+    "fill cluster-redis": (3, fill_cluster_redis),
+    "fill state folder": (3, fill_disk),
+    "restart kubelet": (3, restart_kubelet),
+    "freeze API server": (2, partial(freeze, "kube-apiserver")),
+    "cut off API server": (3, cut_off_api),
+    "jump clock": (4, jump_clock),
+    "GPU xid": (3, partial(hurt_gpu, "xid")),
+    "GPU lost": (2, partial(hurt_gpu, "lost")),
+    "GPU hangs": (3, partial(hurt_gpu, "hangs")),
+}

@@ -1,0 +1,101 @@
+"""The agent, the mps service and the cluster Redis, kept running as Kubernetes would keep them."""
+
+import mmap
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+from tests.support.agent import Keys, clean_environment, connect, is_running
+from tests.support.cluster_redis import ClusterRedis
+
+NAME = "node1"
+GPUS = 8
+API_SERVICE = "10.96.0.1"  # only the agent uses this address, so it can be cut off alone
+
+
+class Node:
+    def __init__(self, folder, source):
+        self.folder, self.state_dir, self.sim_dir = folder, folder / "state", folder / "sim"
+        self.config = folder / "config.yaml"
+        self.hurt_gpus = set()  # struck, and not seen healthy since
+        self.kept_down = set()
+        self._source, self._processes, self._lock = source, {}, threading.Lock()
+        self._mount_state_dir()
+        self.clock = self._build_clock()
+        self._cluster_redis = cluster = ClusterRedis(folder)
+        self.keys = Keys(connect(f"unix://{self.state_dir}/redis.sock"), NAME)
+        self.mirror = Keys(connect(cluster.url("admin")), NAME)
+        kubeconfig = (folder / "k/kubeconfig").read_text().replace("10.200.0.1:6443", API_SERVICE)
+        (folder / "k/agent-kubeconfig").write_text(kubeconfig)
+        self._variables = cluster.variables("agent") | {
+            "NODE_NAME": NAME,
+            "SIMULATE": f"{GPUS}xa100-40gb",
+            "STATE_DIR": str(self.state_dir),
+            "CONFIG_FILE": str(self.config),
+            "KUBECONFIG": str(folder / "k/agent-kubeconfig"),
+            "HTTP_HOST": "127.0.0.1",
+            "DRIVER_TIMEOUT": "3",
+            "LD_PRELOAD": str(folder / "clock.so"),
+            "CHAOS_CLOCK": str(folder / "clock"),
+        }
+
+    def _mount_state_dir(self):
+        """Small, so that it can be filled. The hardware is not on that disk."""
+        self.state_dir.mkdir()
+        self.sim_dir.mkdir()
+        run("mount", "-t", "tmpfs", "-o", "size=48m,mode=700", "tmpfs", self.state_dir)
+        (self.state_dir / "sim").mkdir()
+        run("mount", "--bind", self.sim_dir, self.state_dir / "sim")
+
+    def _build_clock(self):
+        source = Path(__file__).with_name("clock.c")
+        run("cc", "-shared", "-fPIC", "-O1", "-o", self.folder / "clock.so", source, "-ldl")
+        with (self.folder / "clock").open("w+b") as file:
+            file.truncate(8)
+            return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+
+    def tend(self):
+        cluster = self._cluster_redis
+        serve = ["redis", "serve-cluster", "--passwords-dir", cluster.folder]
+        serve += ["--port", cluster.port, "--maxmemory", "16mb", "--loglevel", "warning"]
+        wanted = {
+            "cluster-redis": (serve, {}),
+            "supervisor": (["agent"], self._variables),
+            "mps": (["mps"], self._variables),
+        }
+        with self._lock:
+            for name, (words, variables) in wanted.items():
+                running = name in self._processes and self._processes[name].poll() is None
+                if not running and name not in self.kept_down:
+                    self._processes[name] = self._start(words, variables)
+
+    def _start(self, words, variables):
+        env = clean_environment() | variables | {"PYTHONPATH": str(self._source)}
+        command = [sys.executable, "-P", "-m", "services.cli", *map(str, words)]
+        with (self.folder / "agent.log").open("ab") as log:
+            return psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def process(self, name):
+        """None if there is none just now."""
+        try:
+            if name in self._processes:
+                found = [self._processes[name]]
+            elif name in ("kubelet", "kube-apiserver"):
+                pid = Path(f"/run/{name}.pid").read_text()
+                found = [psutil.Process(int(pid))] if pid else []
+            else:
+                wanted = "redis-server" if name == "redis" else f"mgpu-{name}"
+                children = self._processes["supervisor"].children(recursive=name == "cutter")
+                found = [child for child in children if child.name() == wanted]
+        except psutil.NoSuchProcess:
+            return None
+        return next(filter(is_running, found), None)
+
+
+def run(*words):
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    subprocess.run(list(map(str, words)), check=True, timeout=60, env={"PATH": path})

@@ -1,0 +1,178 @@
+"""One seed's run. It lives in its cluster's namespaces, whose end takes all that it started."""
+
+import json
+import random
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from pprint import pformat
+
+from tests.chaos.admin import Admin
+from tests.chaos.agreement import all_is_back
+from tests.chaos.api import Api, ApiAway
+from tests.chaos.calm import await_agreement
+from tests.chaos.faults import FAULTS, Missed
+from tests.chaos.node import Node
+from tests.chaos.safety import Safety
+from tests.chaos.workload import Workload
+from tests.support.waiting import wait_for
+
+BURST = 14  # faults
+BURST_SECONDS = 5.0  # they begin within this time
+FAULT_SECONDS = 0.2, 4.0
+LONG_SECONDS = 11.5  # the supervisor's patience is 10 s
+POD_SECONDS, ORDER_SECONDS = 0.7, 1.5
+
+
+class Run:
+    def __init__(self, folder, source, seed, faults, within, keep_going):
+        self.struck, self.violations, self.ledger_seconds = Counter(), [], []
+        self._seed, self._faults, self._within, self._keep_going = seed, faults, within, keep_going
+        self._log = (folder / "chaos.log").open("a", buffering=1)
+        self._node, self._api = Node(folder, source), Api(folder / "k")
+        self._workload = Workload(Api(folder / "k"), random.Random(f"{seed} pods"))
+        self._admin = Admin(self._node, random.Random(f"{seed} orders"), self._note)
+        self._safety = Safety(self._node, self._workload, self._admin)
+        self._world, self._endings = None, {}
+
+    def go(self):
+        node = self._node
+        with _repeating(node.tend, 0.2):
+            node.tend()
+            wait_for("the agent", lambda: node.mirror.status().get("ready"), 120)
+            with _watching(self._safety.watch):
+                self._admin.cut_gpus()
+                self._check("start", within=60)
+                bursts = 0
+                while self.struck.total() < self._faults and self._goes_on():
+                    bursts += 1
+                    self._burst(random.Random(f"{self._seed} burst {bursts}"))
+                    self._check(f"burst {bursts}", self._within)
+                if self._goes_on():
+                    self._workload.clear()
+                    self._check("no pods", self._within)
+                    self._admin.give_back(self._world.node)
+                    self._check("end", self._within, all_is_back)
+        if "Traceback" in (node.folder / "agent.log").read_text(errors="replace"):
+            self.violations.append(("crash", "agent.log has a traceback"))
+
+    def _goes_on(self):
+        return self._keep_going or not self.violations
+
+    def _burst(self, dice):
+        self._admin.give_back(self._world.node)
+        # A weighted draw, in which no fault comes twice.
+        names = sorted(FAULTS, key=lambda name: dice.expovariate(FAULTS[name][0]))
+        names = names[: min(BURST, self._faults - self.struck.total())]
+        with (
+            _repeating(self._change_pods, POD_SECONDS),
+            _repeating(self._admin.step, ORDER_SECONDS),
+            ThreadPoolExecutor(BURST) as pool,
+        ):
+            landed = pool.map(self._strike, names, [random.Random(dice.random()) for _ in names])
+            self.struck.update(name for name, did in zip(names, landed, strict=True) if did)
+        self._node.tend()
+
+    def _strike(self, name, dice):
+        time.sleep(dice.uniform(0, BURST_SECONDS))
+        seconds = LONG_SECONDS if dice.random() < 0.015 else dice.uniform(*FAULT_SECONDS)
+        try:
+            with contextmanager(FAULTS[name][1])(self._node, dice):
+                self._note(name)
+                time.sleep(seconds)
+        except Missed:
+            self._note(f"missed: {name}")
+            return False
+        self._note(f"healed: {name}")
+        return True
+
+    def _change_pods(self):
+        try:
+            self._workload.step()
+        except ApiAway as error:
+            self._note(f"the API server is away: {error}")
+
+    def _check(self, stage, within, *more):
+        began, node = time.monotonic(), self._node
+        outcome = await_agreement(node, self._api, within, *more)
+        found = [*self._safety.judge(outcome.pods), *outcome.violations]
+        self._world = world = outcome.world or self._world
+        if stage != "start":
+            self.ledger_seconds.append(outcome.ledger_seconds)
+        self._forget_excuses(world)
+        self._say(
+            f"{stage}: {self.struck.total()} faults, {len(self._safety.ran)} pods have run; "
+            f"checked in {time.monotonic() - began:.1f} s, the ledger {outcome.ledger_seconds:.1f}"
+        )
+        for rule, text in found:
+            self._say(f"VIOLATION of {rule!r}: {text}")
+        if found:
+            evidence = node.folder / stage.replace(" ", "-")
+            evidence.mkdir()
+            (evidence / "world.txt").write_text(pformat(world._asdict(), width=160))
+            for path in [*node.state_dir.glob("*.json"), node.state_dir / "redis.log"]:
+                shutil.copy(path, evidence)
+        self.violations += found
+
+    def _forget_excuses(self, world):
+        jobs, health, admin = world.node.jobs, world.node.health, self._admin
+        self._endings |= {id: job["state"] for id, job in jobs.items() if job["finished"]}
+        admin.evicting = {
+            id: gpu for id, gpu in admin.evicting.items() if id in world.node.open_jobs
+        }
+        sick = (id for id in world.hardware if health.get(id, {}).get("state") != "healthy")
+        self._node.hurt_gpus &= {world.hardware[id] for id in sick}
+
+    def _note(self, text):
+        self._log.write(f"{datetime.now():%H:%M:%S.%f} {text}\n")
+
+    def _say(self, text):
+        self._note(text)
+        print(f"seed {self._seed}, {text}", flush=True)
+
+    def report(self):
+        return {
+            "faults": self.struck,
+            "pods": {"created": self._workload.created, "ran": len(self._safety.ran)},
+            "pods that ran": Counter(name.rpartition("-")[0] for name in self._safety.ran),
+            "orders sent": {**self._admin.sent, "config change": self._admin.config_changes},
+            "orders seen to end": Counter(self._endings.values()),
+            "counted apart": self._safety.apart,
+            "ledger_seconds": self.ledger_seconds,
+            "longest_overlap": self._safety.longest_overlap,
+            "violations": self.violations,
+        }
+
+
+@contextmanager
+def _watching(work):
+    """Run `work(stop)` on a thread, whose failure fails the run."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work, stop)
+        try:
+            yield
+        finally:
+            stop.set()
+            future.result(60)
+
+
+def _repeating(step, seconds):
+    def work(stop):
+        while not stop.wait(seconds):
+            step()
+
+    return _watching(work)
+
+
+if __name__ == "__main__":
+    folder, source = map(Path, sys.argv[1:3])
+    run = Run(folder, source, **json.loads(sys.argv[3]))
+    run.go()
+    (folder / "report.json").write_text(json.dumps(run.report()))

@@ -1,0 +1,114 @@
+"""What must hold at every moment. It is watched throughout, and judged after each burst."""
+
+import itertools
+import re
+import threading
+import time
+from collections import Counter
+from datetime import datetime
+
+import psutil
+
+from tests.chaos import truth
+from tests.chaos.workload import EXCLUSIVE
+
+LOOK_SECONDS = 0.1
+REGISTER_SECONDS = 2.0  # from a new kubelet's socket to its verdict on the pods
+_DENIAL = re.compile(r'^.(\d{4} \S+) .*"Pod admission denied".* pod="default/([^"]+)"', re.M)
+_START = re.compile(r'^.(\d{4} \S+) .*"Starting device plugin registration server"', re.M)
+
+
+class Safety:
+    def __init__(self, node, workload, admin):
+        self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
+        self._node, self._workload, self._admin = node, workload, admin
+        self._running, self._gpu_of = set(), {}
+        self._suspicions, self._ended, self._lock = {}, set(), threading.Lock()
+        self._plugin, self._plugin_down_at = None, []
+
+    def watch(self, stop):
+        while not stop.wait(LOOK_SECONDS):
+            with self._lock:
+                self._look()
+            if not self._plugin_is_up():
+                self._plugin_down_at.append(time.time())
+
+    def _look(self):
+        # Before and after, so that a container counts only if it ran as the hardware was read.
+        devices, running = truth.hardware(self._node.sim_dir), truth.containers()
+        self._gpu_of |= devices
+        steady = running & self._running
+        for one in steady:
+            if one.devices - devices.keys():
+                self._suspect("destroyed", one)
+        for one, other in itertools.combinations(sorted(steady), 2):
+            may_share = one.resource == other.resource and one.resource not in EXCLUSIVE
+            if one.devices & other.devices and not may_share:
+                self._suspect("shared", one, other)
+        self._ended |= {one for one in self._running - running if one.lasting}
+        self._running = running
+        self.ran |= {one.pod for one in running}
+
+    def _suspect(self, rule, *containers):
+        now = time.monotonic()
+        self._suspicions.setdefault((rule, containers), [now, now])[1] = now
+
+    def _plugin_is_up(self):
+        """A plugin counts from the moment at which it first listens."""
+        try:
+            if not (self._plugin and self._plugin.is_running()):
+                found = self._node.process("plugin")
+                sockets = found.net_connections("unix") if found else ()
+                listens = any("device-plugins" in socket.laddr for socket in sockets)
+                self._plugin = found if listens else None
+                return False
+            return self._plugin.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return False
+
+    def judge(self, pods):
+        with self._lock:
+            suspicions, ended = self._suspicions, self._ended
+            self._suspicions, self._ended = {}, set()
+        denied = self._denied() if suspicions or ended else {}
+        for (rule, containers), (first, last) in suspicions.items():
+            names = {one.pod for one in containers}
+            if names & self._workload.forced:
+                self.longest_overlap = max(self.longest_overlap, last - first + LOOK_SECONDS)
+                self.apart[f"{rule} after a forced delete"] += 1
+            elif names & denied.keys():  # that pod's death is judged below
+                self.apart[f"{rule} while the kubelet killed a pod that it had refused"] += 1
+            else:
+                yield rule, f"for {last - first + LOOK_SECONDS:.1f} s: {containers}"
+        for name in {one.pod for one in ended} - self._workload.deleted:
+            if cause := self._cause_of_death(name, pods, denied, ended):
+                self.apart[cause] += 1
+            else:
+                why = "a new kubelet refused it" if name in denied else "no one asked for that"
+                yield "killed", f"{name} was running and died: {why}"
+
+    def _cause_of_death(self, name, pods, denied, ended):
+        gpus = {self._gpu_of.get(id) for one in ended if one.pod == name for id in one.devices}
+        if name in denied:
+            start, verdict = denied[name]
+            until = min(verdict, start + REGISTER_SECONDS) + LOOK_SECONDS
+            if any(start <= at <= until for at in self._plugin_down_at):
+                return "died in a kubelet restart while the plugin was down"
+            if gpus & self._node.hurt_gpus:
+                return "died in a kubelet restart while its GPU had a fault"
+            return None
+        is_deleted = name not in pods or "deletionTimestamp" in pods[name]["metadata"]
+        if is_deleted and gpus & set(self._admin.evicting.values()):
+            return "evicted by an order"
+        return None
+
+    def _denied(self):
+        """By pod: when the kubelet that refused it began to take plugins, and when it refused."""
+        log = (self._node.folder / "k/log/kubelet.log").read_text(errors="replace")
+        starts = [_moment(stamp) for stamp in _START.findall(log)]
+        verdicts = {pod: _moment(stamp) for stamp, pod in reversed(_DENIAL.findall(log))}
+        return {pod: (max(s for s in starts if s <= at), at) for pod, at in verdicts.items()}
+
+
+def _moment(stamp):
+    return datetime.strptime(f"{datetime.now().year}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()

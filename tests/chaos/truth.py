@@ -1,0 +1,105 @@
+"""What the kubelet, the hardware and the kernel say, read without the agent's readers."""
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from common.kube.proto import podresources_pb2 as pb
+
+KUBELET = Path("/var/lib/kubelet")
+
+
+class KubeletAway(Exception):
+    pass
+
+
+class Grant(NamedTuple):
+    pod: str
+    uid: str
+    container: str
+    resource: str
+    unit: str
+
+
+class Container(NamedTuple):
+    pod: str
+    name: str
+    resource: str
+    lasting: bool  # it never ends by itself
+    devices: frozenset
+
+
+def _ask_kubelet(method, reply):
+    with grpc.insecure_channel(f"unix://{KUBELET}/pod-resources/kubelet.sock") as channel:
+        try:
+            return reply.FromString(channel.unary_unary(f"/v1.PodResourcesLister/{method}")(b"", 2))
+        except grpc.RpcError as error:
+            raise KubeletAway(error.details()) from error
+
+
+def offered_units():
+    reply = _ask_kubelet("GetAllocatableResources", pb.AllocatableResourcesResponse)
+    return {(entry.resource_name, unit) for entry in reply.devices for unit in entry.device_ids}
+
+
+def grants(pods):
+    """By List, and for init containers by the checkpoint. The kubelet must agree with the API."""
+    listed = _ask_kubelet("List", pb.ListPodResourcesResponse).pod_resources
+    live = {
+        name: pod["metadata"]["uid"]
+        for name, pod in pods.items()
+        if pod["spec"].get("nodeName") and pod["status"]["phase"] in ("Pending", "Running")
+    }
+    if behind := live.keys() ^ {pod.name for pod in listed}:
+        raise KubeletAway(f"it differs from the API server about {sorted(behind)}")
+    found = {
+        Grant(pod.name, live[pod.name], container.name, entry.resource_name, unit)
+        for pod in listed
+        for container in pod.containers
+        for entry in container.devices
+        for unit in entry.device_ids
+    }
+    names = {uid: name for name, uid in live.items()}
+    checkpoint = json.loads((KUBELET / "device-plugins/kubelet_internal_checkpoint").read_text())
+    return found | {
+        Grant(names[entry["PodUID"]], entry["PodUID"], "init", entry["ResourceName"], unit)
+        for entry in checkpoint["Data"]["PodDeviceEntries"] or ()
+        if entry["PodUID"] in names and entry["ContainerName"] == "init"
+        for units in entry["DeviceIDs"].values()
+        for unit in units
+    }
+
+
+def hardware(sim_dir):
+    """Each device that can run work, with its GPU's index."""
+    devices = {}
+    for index, gpu in enumerate(json.loads((sim_dir / "machine.json").read_text())["data"]["gpus"]):
+        instances = [c["uuid"] for instance in gpu["instances"] for c in instance["computes"]]
+        devices |= dict.fromkeys(instances if gpu["mig_mode"] else [gpu["uuid"]], index)
+    return devices
+
+
+def is_unit_of(unit, device):
+    key = base64.b32encode(hashlib.sha256(device.encode()).digest()[:5]).decode().lower()
+    return unit.startswith((device, key))
+
+
+def containers():
+    """Those whose shell lives now, with the devices that were put in its environment."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if (process / "comm").read_bytes() != b"sh\n":
+                continue
+            lines = (process / "environ").read_text().split("\0")
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+        env = dict(line.partition("=")[::2] for line in lines)
+        if "CHAOS_CONTAINER" in env:
+            devices = frozenset(env.get("NVIDIA_VISIBLE_DEVICES", "").split(",")) - {"", "void"}
+            found.add(Container(*json.loads(env["CHAOS_CONTAINER"]), devices))
+    return found

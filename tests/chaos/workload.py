@@ -1,0 +1,81 @@
+"""Pods of every kind, which come and go."""
+
+import itertools
+import json
+
+from tests.chaos.node import NAME
+from tests.support.cluster import asking, pod_spec
+
+WHOLE, MIG, REPLICA, MEMORY, MPS = (
+    f"example.com/{name}" for name in ("whole", "mig", "replica", "memory", "mps")
+)
+EXCLUSIVE = (WHOLE, MIG)
+MOST_PODS = 10
+
+# By kind: each container's name, resource, count and seconds of life.
+KINDS = {
+    "exclusive": [("main", WHOLE, 1, None)],
+    "multi-gpu": [("main", WHOLE, 2, None)],
+    "init": [("init", WHOLE, 1, 0.5), ("main", WHOLE, 1, None)],
+    "init-mig": [("init", MIG, 2, 0.5), ("main", MIG, 1, None)],
+    "sidecar": [("sidecar", MIG, 1, None), ("main", WHOLE, 1, None)],
+    "short": [("main", WHOLE, 1, 1)],
+    "short-mig": [("main", MIG, 1, 1)],
+    "mig": [("main", MIG, 1, None)],
+    "replica": [("main", REPLICA, 1, None)],
+    "memory": [("main", MEMORY, 3, None)],
+    "mps": [("main", MPS, 1, None)],
+}
+
+
+def _container(pod, name, resource, count, seconds, stubborn):
+    on_term = ":" if stubborn else "exit 0"
+    lasting = f"trap '{on_term}' TERM; while :; do sleep 3600 & wait; done"
+    mark = json.dumps([pod, name, resource, not seconds])
+    return asking(
+        resource,
+        count,
+        name=name,
+        script=f"sleep {seconds}; exit 0" if seconds else lasting,
+        env=[{"name": "CHAOS_CONTAINER", "value": mark}],
+        **({"restartPolicy": "Always"} if name == "sidecar" else {}),
+    )
+
+
+class Workload:
+    def __init__(self, api, dice):
+        self.deleted, self.forced, self.created = set(), set(), 0
+        self._api, self._dice, self._numbers = api, dice, itertools.count()
+
+    def step(self):
+        pods, dice = self._api.pods(), self._dice
+        live = []
+        for name, pod in sorted(pods.items()):
+            if pod["status"]["phase"] in ("Succeeded", "Failed"):
+                self._api.delete(name)  # not noted: it had ended before
+            elif "deletionTimestamp" not in pod["metadata"]:
+                live.append(name)
+        if live and dice.random() < (len(live) / MOST_PODS) ** 2:
+            self._delete(dice.choice(live), force=dice.random() < 0.3)
+        if len(live) < MOST_PODS:
+            self._create(dice.choice(list(KINDS)))
+
+    def clear(self):
+        for name in self._api.pods():
+            self._delete(name, force=False)
+
+    def _delete(self, name, force):
+        # Noted first: a frozen API server may do it after we have given up.
+        self.deleted.add(name)
+        if force:
+            self.forced.add(name)
+        self._api.delete(name, force)
+
+    def _create(self, kind):
+        name, stubborn = f"{kind}-{next(self._numbers)}", self._dice.random() < 0.3
+        *first, main = (_container(name, *row, stubborn) for row in KINDS[kind])
+        spec = pod_spec(main, initContainers=first, restartPolicy="Never", hostNetwork=True)
+        if self._dice.random() < 0.4:  # past the scheduler, and so past its warning of a hold
+            spec["nodeName"] = NAME
+        self.created += 1
+        self._api.create(name, spec)
