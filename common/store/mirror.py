@@ -6,7 +6,14 @@ from typing import Any
 import msgspec
 
 from common.store import keys
-from common.store.node import NodeStore, check_schema, queue_write, replies, server_time
+from common.store.node import (
+    NodeStore,
+    check_schema,
+    queue_write,
+    replies,
+    server_time,
+    stream_position,
+)
 
 # Each key, with one that its writer never leaves empty. While that is absent the node's Redis has
 # just been wiped, and the copy is left as it is: an empty copy would say "no pods here".
@@ -43,6 +50,8 @@ def copy_node(source: NodeStore, target: NodeStore, in_full: bool) -> None:
     check_schema(schema, f"node {target.node} in Redis at {target.server.address}")
 
     view = source.read(*{*MIRRORED, *MIRRORED.values()})
+    if last_event and _has_gone_back(source, target, last_event[0][0]):
+        last_event = None
     with source.server.guarded() as client:
         after = b"(" + last_event[0][0] if last_event else b"-"
         events: Any = client.xrange(source.name(keys.EVENTS), after)
@@ -52,6 +61,7 @@ def copy_node(source: NodeStore, target: NodeStore, in_full: bool) -> None:
     digests = old | {key.name: _digest(view.raw[key]) for key in present}
     with target.server.guarded() as client:
         pipe = client.pipeline()
+        pipe.type(target.name(keys.DIGESTS))
         for key in present:
             if digests[key.name] != old.get(key.name):
                 queue_write(pipe, target.node, key, view.raw[key])
@@ -64,7 +74,20 @@ def copy_node(source: NodeStore, target: NodeStore, in_full: bool) -> None:
         for event_id, fields in events:
             pipe.xadd(events_key, fields, id=event_id, maxlen=keys.EVENTS.cap)
         pipe.zadd(keys.NODES, {target.node: server_time(clock)})
-        pipe.execute()
+        was_wiped = pipe.execute()[0] == b"none"
+    if old and was_wiped:  # since we read the digests, so they now vouch for keys that are gone
+        copy_node(source, target, in_full=True)
+
+
+def _has_gone_back(source: NodeStore, target: NodeStore, last_copied: bytes) -> bool:
+    """Whether the node has new events under old IDs, as after a wipe and a clock set back."""
+    key = source.name(keys.EVENTS)
+    with source.server.guarded() as client:
+        newest: Any = client.xrevrange(key, count=1)
+    if not newest or stream_position(newest[0][0]) >= stream_position(last_copied):
+        return False
+    with target.server.guarded() as client:
+        return bool(client.xrange(key, newest[0][0], newest[0][0]) != newest)
 
 
 def _digest(raw: Any) -> str:

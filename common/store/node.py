@@ -78,7 +78,11 @@ class NodeStore:
     def entries(self, stream: Stream[R], after: str | None = None) -> tuple[list[R], str | None]:
         """The records after a cursor, oldest first, and the next cursor."""
         with self.server.guarded() as client:
-            found: Any = client.xrange(self.name(stream), f"({after}" if after else "-")
+            name, pipe = self.name(stream), client.pipeline()
+            pipe.xrange(name, f"({after}" if after else "-").xrevrange(name, count=1)
+            found, newest = pipe.execute()
+        if after and newest and stream_position(newest[0][0]) < stream_position(after.encode()):
+            return self.entries(stream)  # IDs are times: it was wiped, and the clock set back
         records = [stream.decode(fields) for _, fields in found]
         return [r for r in records if r is not None], found[-1][0].decode() if found else after
 
@@ -136,6 +140,10 @@ def check_schema(raw: bytes | None, where: str) -> None:
     if raw.isdigit() and int(text) > keys.SCHEMA_VERSION:
         raise NewerFormat(where, text, keys.SCHEMA_VERSION)
     raise UserError(f"{where} has the unknown schema {text!r}; delete that key if it is a mistake")
+
+
+def stream_position(entry_id: bytes) -> tuple[int, ...]:
+    return tuple(map(int, entry_id.split(b"-")))
 
 
 def server_time(reply: Any) -> float:
