@@ -24,9 +24,13 @@ class ComputeModes:
         self._setting: threading.Thread | None = None
         self._failure: str | None = None
         self._failed_at = 0.0
+        # Empty files: nothing else tells our setting from an admin's if the state file is lost.
+        self._marks = desk.service.settings.state_dir / "made-exclusive"
+        self._marked = {path.name for path in self._marks.glob("*")}
 
     def follow(self, state: WorkerState, scene: Scene) -> WorkerState:
         """The state with a hold on each GPU whose mode is wrong. It never waits for the driver."""
+        state = replace(state, made_exclusive=tuple(self._marked.union(state.made_exclusive)))
         under_mps = {id for id, entry in state.applied.assignments.items() if entry.cut.mps}
         modes = {id: gpu.exclusive for id, gpu in scene.partitions.items() if not gpu.enabled}
         wrong = {
@@ -49,10 +53,12 @@ class ComputeModes:
         }
         may_retry = self._failure is None or time.monotonic() - self._failed_at > RETRY_SECONDS
         has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, due.keys())
-        if due and at_rest and may_retry and has_ledger and not (state.lease or self._desk.rival()):
+        may_set = due and at_rest and may_retry and has_ledger
+        if may_set and not (state.lease or self._desk.rival()) and self._mark(ours | due.keys()):
             ours |= due.keys()
             self._setting = threading.Thread(target=self._set, args=(due,), daemon=True)
             self._setting.start()
+        self._mark(ours)
         doing = self._failure or "its compute mode is being set"
         reasons = {
             id: doing if id in due else "its compute mode changes once it is free" for id in wrong
@@ -61,6 +67,20 @@ class ComputeModes:
             if entry.cut.units > 1 and modes.get(id) and id not in {*under_mps, *wrong}:
                 reasons[id] = NOT_SHAREABLE  # not our setting, so not ours to change
         return replace(state, made_exclusive=tuple(sorted(ours))).with_holds(COMPUTE_MODE, reasons)
+
+    def _mark(self, ours: set[str]) -> bool:
+        try:
+            for id in ours - self._marked:
+                self._marks.mkdir(exist_ok=True)
+                (self._marks / id).touch()
+            for id in self._marked - ours:
+                (self._marks / id).unlink(missing_ok=True)
+        except OSError as error:
+            self._desk.service.warning("marks", f"cannot write {self._marks}: {error.strerror}")
+            return False
+        self._desk.service.warning("marks", None)
+        self._marked = set(ours)
+        return True
 
     def _set(self, modes: dict[str, bool]) -> None:
         desk = self._desk
