@@ -104,6 +104,19 @@ class Desk:
                 self.service.wake()
             return saved
 
+    def update_if_saved(self, change: Callable[[WorkerState], WorkerState]) -> bool:
+        """For a change that a successor must know of: it is made only if the disk takes it."""
+        with self.changed:
+            new = change(self.state)
+            try:
+                self._file.save(new)
+            except OSError as error:
+                why = f"no device changes its pool while {self._file.path} cannot be written"
+                self.service.warning("moves", f"{why}: {error.strerror}")
+                return False
+            self.service.warning("moves", None)
+            return self.update(lambda _: new)
+
     def accept(self, order: Order) -> Order:
         """Journal a newly arrived order, and return what to tell its sender."""
         with self.changed:

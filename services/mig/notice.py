@@ -16,6 +16,7 @@ from common.model.device import family
 from common.model.holds import Hold
 from common.model.pools import Applied
 from services.mig.desk import Desk, Scene
+from services.mig.state import EARLIER_POD
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class SchedulerNotice:
         # What is not on offer needs no notice, and must not be offered while one is given.
         reaches = {hold.id: family(hold.device, scene.devices) for hold in holds}
         self._passed |= {id for id in ids if reaches[id].isdisjoint(self._on_offer)}
+        # Nor may this one wait: meanwhile a second pod could get a device in use.
+        self._passed |= {hold.id for hold in holds if hold.owner == EARLIER_POD}
         if ids != self._passed and not self._under_way:
             counts = counts_after(holds, applied, scene)
             if self._api and counts:

@@ -11,7 +11,7 @@ from common.errors import UserError
 from common.model.advertised import Advertised
 from common.model.allocation import LedgerState
 from common.model.holds import Holds
-from common.model.pools import Pool, Terms
+from common.model.pools import Applied, Pool, Terms
 from common.process.service import Service
 from common.store import keys
 from common.store.connection import cluster_server, node_server
@@ -29,7 +29,7 @@ from services.mig.orders import driver
 from services.mig.orders.cordon import CORDON, follow_instances
 from services.mig.orders.runner import Runner
 from services.mig.resolve import resolve, used_under_another_name
-from services.mig.state import WorkerState, state_file
+from services.mig.state import EARLIER_POD, WorkerState, state_file
 
 INPUT_KEYS = (
     keys.INVENTORY,
@@ -43,7 +43,6 @@ INPUT_KEYS = (
     keys.CHOICES,
 )
 CONFIG = "config"  # the owner of holds that a change of config needs
-EARLIER_POD = "earlier-pod"
 LEFTOVER = "leftover"
 FIRST_LEDGER_SECONDS = 2.0
 
@@ -88,7 +87,7 @@ class Worker:
 
     def step(self) -> float | None:
         if self._desk.is_new:
-            self._take_back_cordons()
+            self._take_back()
         view = self._service.store.read(*INPUT_KEYS)
         scene = self._scene(view)
         if scene is None:
@@ -110,16 +109,19 @@ class Worker:
         with self._desk.changed:
             follow_instances(self._desk, scene, self._upkeep.frozen(scene).keys())
         pools = self._config.pools(scene, labels)
-        self._desk.update(lambda state: self._apply_config(state, scene, pools))
+        # A successor that knew nothing of a move would offer the device under its old name again.
+        if not self._desk.update_if_saved(lambda s: self._apply_config(s, scene, pools, True)):
+            self._desk.update(lambda state: self._apply_config(state, scene, pools, False))
         self._lender.step(scene, view[keys.CHOICES])
         self._publish(self._desk.state, scene)
         return STILL_SECONDS if self._config.is_changing else None
 
-    def _take_back_cordons(self) -> None:
+    def _take_back(self) -> None:
         """Our file is lost, but Redis may still have what it held."""
-        holds = self._service.store.read(keys.HOLDS)[keys.HOLDS]
+        view = self._service.store.read(keys.HOLDS, keys.APPLIED)
+        holds, applied = view[keys.HOLDS], view[keys.APPLIED] or Applied()
         cordons = tuple(hold for hold in (holds.holds if holds else ()) if hold.owner == CORDON)
-        self._desk.update(lambda state: replace(state, holds=cordons))
+        self._desk.update(lambda state: replace(state, holds=cordons, applied=applied))
         self._desk.is_new, self._notice = False, SchedulerNotice(self._desk)
 
     def _drop_remedies(self, scene: Scene) -> None:
@@ -148,10 +150,13 @@ class Worker:
             view[keys.HEALTH],
         )
 
-    def _apply_config(self, state: WorkerState, scene: Scene, pools: Sequence[Pool]) -> WorkerState:
+    def _apply_config(
+        self, state: WorkerState, scene: Scene, pools: Sequence[Pool], may_move: bool
+    ) -> WorkerState:
         confirmed = {hold.device for hold in state.holds if hold.id in scene.ledger.confirmed_holds}
         searched = {id for id in confirmed if scene.ledger.speaks_for(scene.inventory.epoch, {id})}
-        free, frozen = searched.difference(scene.ledger.busy), self._upkeep.frozen(scene)
+        free = searched.difference(scene.ledger.busy) if may_move else set()
+        frozen = self._upkeep.frozen(scene)
         if self._config.lacking:
             frozen = dict.fromkeys(scene.devices, self._config.lacking)
         applied, moving = resolve(

@@ -1,0 +1,93 @@
+"""What `make chaos` has found, each without the luck that it needed."""
+
+import os
+
+import pytest
+
+from common.hardware.simulator.machine import Machine
+from common.model.event import Event
+from common.store import keys, mirror
+from common.store.connection import Server
+from common.store.node import NodeStore
+from tests.support.agent import RESOURCE
+from tests.support.records import NOW
+from tests.support.waiting import wait_for, wait_until_equal
+
+OTHER = "example.com/other"
+
+
+@pytest.fixture
+def stores(running, cluster_redis):
+    """The node's Redis, and a mirror that only the test writes."""
+    urls = f"unix://{running.state_dir}/redis.sock", cluster_redis.url("agent")
+    servers = [Server(url, "--redis-url", timeout=10) for url in urls]
+    yield [NodeStore(server, running.name) for server in servers]
+    for server in servers:
+        server.close()
+
+
+def lose_worker_file(node):
+    node.child("mig").suspend()
+    os.truncate(node.state_dir / "worker.json", 10)
+    node.kill("mig")
+    wait_for("the event", lambda: node.events("StateFileDamaged"))
+
+
+def test_a_mirror_wiped_in_the_middle_of_a_copy_is_filled(stores, cluster_redis, monkeypatch):
+    source, target = stores
+    mirror.copy_node(source, target, in_full=True)
+
+    def wipe_and_read(*wanted):
+        monkeypatch.undo()
+        cluster_redis.wipe()
+        return source.read(*wanted)
+
+    monkeypatch.setattr(source, "read", wipe_and_read)
+    mirror.copy_node(source, target, in_full=False)
+    assert len(cluster_redis.keys(source.node).table("devices")) == 4
+
+
+def test_streams_are_followed_after_a_wipe_and_a_clock_set_back(stores, running, cluster_redis):
+    source, target = stores
+    early, late = (Event(NOW, "mig", "normal", kind, "") for kind in ("Early", "Late"))
+    running.redis.xadd(running.key("events"), keys.EVENTS.encode(early), id=f"{2**50}-0")
+    mirror.copy_node(source, target, in_full=True)
+    cursor = source.entries(keys.EVENTS)[1]
+    running.redis.delete(running.key("events"))
+    source.append(keys.EVENTS, [late])
+
+    assert late in source.entries(keys.EVENTS, cursor)[0]
+    mirror.copy_node(source, target, in_full=False)
+    assert len(cluster_redis.keys(source.node).events("Late")) == 1
+
+
+def test_our_compute_mode_is_put_back_after_the_state_file_was_lost(node):
+    node.configure({"resource": RESOURCE, "replicas": 2, "mps": True}).start(SIMULATE="1xt4")
+    wait_for("the mode", lambda: Machine(node.state_dir).state().gpus[0].compute_mode)
+    lose_worker_file(node)
+    node.configure({"resource": RESOURCE, "replicas": 3}).wait_for_healthy(3)
+
+
+def test_a_gpu_in_use_keeps_its_pool_after_the_state_file_was_lost(node):
+    node.configure({"resource": RESOURCE}).start(SIMULATE="1xt4").wait_for_healthy(1)
+    pod = node.admit("a")
+    node.wait_for_true_ledger()
+    node.configure({"resource": OTHER}).wait_for_healthy(0)
+    lose_worker_file(node)
+    node.cli("cordon", node.name, 0)  # by its end, the new worker has published its pools
+    assert node.status()["pools"] == {node.uuid(0): RESOURCE}
+    node.cli("uncordon", node.name, 0)
+    node.kubelet.delete(pod)
+    node.wait_for_healthy(1, OTHER)
+
+
+def test_no_gpu_changes_its_pool_until_the_disk_takes_that(node):
+    node.configure({"resource": RESOURCE}).start(SIMULATE="1xt4").wait_for_healthy(1)
+    draft = node.state_dir / ".worker.json.tmp"
+    draft.symlink_to("/dev/full")
+    node.configure({"resource": OTHER})
+    wait_for("a warning", lambda: "no device changes its pool" in str(node.status()["warnings"]))
+    assert node.status()["pools"] == {node.uuid(0): RESOURCE}
+    draft.unlink()
+    node.wait_for_healthy(1, OTHER)
+    wait_until_equal(lambda: node.status()["warnings"], [])
