@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
+SEEDS ?= 1 2 3 4 5
+FAULTS ?= 1000
+AT_ONCE ?= 3
 
-.PHONY: demo test install-test web-test e2e lint bench proto redis
+.PHONY: demo test install-test web-test e2e chaos chaos-breaks lint bench proto redis
 
 demo: redis ## Watch the agent work on simulated GPUs
 	$(BIN)/microgpu demo
@@ -21,6 +24,14 @@ e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install
 	tests/e2e/build-image
 	$(BIN)/pytest -v --durations=5 -n 2 --dist loadfile tests/e2e
+
+chaos: redis ## Random faults on a real Kubernetes; needs root
+	tests/e2e/cluster install
+	$(BIN)/python -m tests.chaos --seeds $(SEEDS) --faults $(FAULTS) --at-once $(AT_ONCE)
+
+chaos-breaks: redis ## Show that the chaos run catches a broken agent; needs root
+	tests/e2e/cluster install
+	$(BIN)/python -m tests.chaos.breaks
 
 lint: $(ENV)
 	$(BIN)/ruff check .

@@ -12,13 +12,14 @@ parser = argparse.ArgumentParser(prog="python -m tests.chaos")
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
 parser.add_argument("--faults", type=int, default=1000, help="over all seeds")
 parser.add_argument("--at-once", type=int, default=3, help="clusters")
-parser.add_argument("--within", type=float, default=5.0, help="seconds of calm for the agent")
+parser.add_argument("--patience", type=float, default=1.0, help="multiplies the time limits")
 parser.add_argument("--keep-going", action="store_true", help="after a seed's first violation")
 given = parser.parse_args()
 
+stop_on = [] if given.keep_going else None
 began, each = time.monotonic(), math.ceil(given.faults / len(given.seeds))
 with ThreadPoolExecutor(given.at_once) as pool:
-    runs = [pool.submit(run_seed, s, each, given.within, given.keep_going) for s in given.seeds]
+    runs = [pool.submit(run_seed, s, each, given.patience, stop_on) for s in given.seeds]
 reports = [run.result() for run in runs]
 print(f"\n{len(reports)} seeds in {time.monotonic() - began:.0f} s\n{summary(reports)}")
 sys.exit(any(report["violations"] for report in reports))

@@ -15,13 +15,13 @@ class Record(NamedTuple):
     health: dict
     jobs: dict
     status: dict
-    last_event: list
+    last_events: list
     queued: list
 
     @classmethod
     def read(cls, keys):
         tables = map(keys.table, ("allocations", "devices", "health", "jobs"))
-        last = [entry for _, entry in keys.redis.xrevrange(keys.key("events"), count=1)]
+        last = [entry for _, entry in keys.redis.xrevrange(keys.key("events"), count=50)]
         queued = keys.redis.lrange(f"rq:queue:microgpu:{keys.name}", 0, -1)
         return cls(*tables, keys.status(), last, queued)
 
@@ -69,9 +69,12 @@ def _copies(world):
     usable = {id for id, device in world.node.devices.items() if not device["partitioned"]}
     if odd := usable ^ world.hardware.keys():
         yield "devices", f"the hardware and the node differ in {odd}"
-    for name in ("devices", "health", "jobs", "status", "last_event"):
+    for name in ("devices", "health", "jobs", "status"):
         if getattr(world.node, name) != getattr(world.mirror, name):
             yield "mirror", f"it differs in {name}"
+    # The mirror may have later ones, which the node's Redis has lost.
+    if world.node.last_events and world.node.last_events[0] not in world.mirror.last_events:
+        yield "mirror", f"it lacks the event {world.node.last_events[0]}"
 
 
 def _orders(world):

@@ -13,6 +13,10 @@ LOOK_SECONDS = 0.2
 LONGEST_SECONDS = 120
 
 
+class NotCalm(Exception):
+    pass
+
+
 class Outcome(NamedTuple):
     world: World | None
     pods: dict
@@ -26,10 +30,12 @@ def await_agreement(node, api, within, more=lambda world: ()):
     world, pods, grants, steps, slowest = None, {}, None, None, 0.0
     while (now := time.monotonic()) - began < LONGEST_SECONDS:
         try:
+            if starting := node.still_starting():
+                raise NotCalm(f"{starting} did not start")
             pods = api.pods()
             granted, offered = truth.grants(pods), truth.offered_units()
             node.mirror.redis.ping()
-        except (ApiAway, truth.KubeletAway, redis.RedisError) as error:
+        except (NotCalm, ApiAway, truth.KubeletAway, redis.RedisError) as error:
             grants, complaints = None, [("calm", f"it never came: {error}")]
             time.sleep(LOOK_SECONDS)
             continue

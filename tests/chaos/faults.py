@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 from contextlib import contextmanager
 from functools import partial
 
@@ -46,6 +47,17 @@ def kill(name, node, dice):
     node.kept_down.add(name)
     yield
     node.kept_down.discard(name)
+
+
+def kill_cutter(node, dice):
+    """It lives only while the hardware is changed, so it is lain in wait for."""
+    deadline = time.monotonic() + 3
+    while not (cutter := node.process("cutter")) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    time.sleep(dice.uniform(0, 0.5))
+    if not _send(cutter, signal.SIGKILL):
+        raise Missed
+    yield
 
 
 def freeze(name, node, dice):
@@ -155,10 +167,11 @@ def hurt_gpu(how, node, dice):
 
 # By name: how likely it is, and the fault. The rare ones cost the most time to recover from.
 FAULTS = {
-    **{f"kill {name}": (4, partial(kill, name)) for name in (*SERVICES, "cutter")},
+    **{f"kill {name}": (4, partial(kill, name)) for name in SERVICES},
     **{f"kill {name}": (1, partial(kill, name)) for name in PODS},
     **{f"freeze {name}": (3, partial(freeze, name)) for name in (*SERVICES, *PODS)},
     **{f"truncate {name}": (1, partial(truncate, name)) for name in FILES},
+    "kill cutter": (4, kill_cutter),
     "wipe redis": (4, wipe_redis),
     "wipe cluster-redis": (3, wipe_cluster_redis),
     "fill redis": (3, fill_redis),

@@ -18,12 +18,12 @@ API_SERVICE = "10.96.0.1"  # only the agent uses this address, so it can be cut 
 
 
 class Node:
-    def __init__(self, folder, source):
+    def __init__(self, folder):
         self.folder, self.state_dir, self.sim_dir = folder, folder / "state", folder / "sim"
         self.config = folder / "config.yaml"
         self.hurt_gpus = set()  # struck, and not seen healthy since
         self.kept_down = set()
-        self._source, self._processes, self._lock = source, {}, threading.Lock()
+        self._processes, self._lock = {}, threading.Lock()
         self._mount_state_dir()
         self.clock = self._build_clock()
         self._cluster_redis = cluster = ClusterRedis(folder)
@@ -74,10 +74,20 @@ class Node:
                     self._processes[name] = self._start(words, variables)
 
     def _start(self, words, variables):
-        env = clean_environment() | variables | {"PYTHONPATH": str(self._source)}
-        command = [sys.executable, "-P", "-m", "services.cli", *map(str, words)]
+        env = clean_environment() | variables | {"PYTHONPATH": str(self.folder / "source")}
+        # A real node does not share its cores with the control plane and the checker.
+        command = ["nice", "-n", "-5", sys.executable, "-P", "-m", "services.cli", *map(str, words)]
         with (self.folder / "agent.log").open("ab") as log:
             return psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def still_starting(self):
+        """Those that we have started anew, and that are still at their imports."""
+        supervisor, mps = self.process("supervisor"), self.process("mps")
+        started = {
+            "supervisor": supervisor and supervisor.children(),
+            "mps": mps and mps.num_threads() > 1,
+        }
+        return [name for name, has in started.items() if not has]
 
     def process(self, name):
         """None if there is none just now."""

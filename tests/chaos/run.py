@@ -23,6 +23,7 @@ from tests.chaos.safety import Safety
 from tests.chaos.workload import Workload
 from tests.support.waiting import wait_for
 
+CALM_SECONDS = 5.0
 BURST = 14  # faults
 BURST_SECONDS = 5.0  # they begin within this time
 FAULT_SECONDS = 0.2, 4.0
@@ -31,14 +32,15 @@ POD_SECONDS, ORDER_SECONDS = 0.7, 1.5
 
 
 class Run:
-    def __init__(self, folder, source, seed, faults, within, keep_going):
+    def __init__(self, folder, seed, faults, patience, stop_on):
         self.struck, self.violations, self.ledger_seconds = Counter(), [], []
-        self._seed, self._faults, self._within, self._keep_going = seed, faults, within, keep_going
+        self._seed, self._faults, self._stop_on = seed, faults, stop_on
+        self._within = CALM_SECONDS * patience
         self._log = (folder / "chaos.log").open("a", buffering=1)
-        self._node, self._api = Node(folder, source), Api(folder / "k")
+        self._node, self._api = Node(folder), Api(folder / "k")
         self._workload = Workload(Api(folder / "k"), random.Random(f"{seed} pods"))
         self._admin = Admin(self._node, random.Random(f"{seed} orders"), self._note)
-        self._safety = Safety(self._node, self._workload, self._admin)
+        self._safety = Safety(self._node, self._workload, self._admin, patience)
         self._world, self._endings = None, {}
 
     def go(self):
@@ -63,7 +65,7 @@ class Run:
             self.violations.append(("crash", "agent.log has a traceback"))
 
     def _goes_on(self):
-        return self._keep_going or not self.violations
+        return not any(self._stop_on is None or r in self._stop_on for r, _ in self.violations)
 
     def _burst(self, dice):
         self._admin.give_back(self._world.node)
@@ -172,7 +174,7 @@ def _repeating(step, seconds):
 
 
 if __name__ == "__main__":
-    folder, source = map(Path, sys.argv[1:3])
-    run = Run(folder, source, **json.loads(sys.argv[3]))
+    folder = Path(sys.argv[1])
+    run = Run(folder, **json.loads(sys.argv[2]))
     run.go()
     (folder / "report.json").write_text(json.dumps(run.report()))

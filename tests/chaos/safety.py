@@ -1,25 +1,23 @@
 """What must hold at every moment. It is watched throughout, and judged after each burst."""
 
 import itertools
-import re
 import threading
 import time
 from collections import Counter
-from datetime import datetime
 
 import psutil
 
 from tests.chaos import truth
+from tests.chaos.kubelet_log import denials
 from tests.chaos.workload import EXCLUSIVE
 
 LOOK_SECONDS = 0.1
-REGISTER_SECONDS = 2.0  # from a new kubelet's socket to its verdict on the pods
-_DENIAL = re.compile(r'^.(\d{4} \S+) .*"Pod admission denied".* pod="default/([^"]+)"', re.M)
-_START = re.compile(r'^.(\d{4} \S+) .*"Starting device plugin registration server"', re.M)
+LIST_SECONDS = 0.5  # for a plugin that is up to give a new kubelet its list
 
 
 class Safety:
-    def __init__(self, node, workload, admin):
+    def __init__(self, node, workload, admin, patience):
+        self._list_seconds = LIST_SECONDS * patience
         self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
         self._node, self._workload, self._admin = node, workload, admin
         self._running, self._gpu_of = set(), {}
@@ -70,7 +68,7 @@ class Safety:
         with self._lock:
             suspicions, ended = self._suspicions, self._ended
             self._suspicions, self._ended = {}, set()
-        denied = self._denied() if suspicions or ended else {}
+        denied = denials(self._node.folder / "k/log/kubelet.log")
         for (rule, containers), (first, last) in suspicions.items():
             names = {one.pod for one in containers}
             if names & self._workload.forced:
@@ -84,31 +82,22 @@ class Safety:
             if cause := self._cause_of_death(name, pods, denied, ended):
                 self.apart[cause] += 1
             else:
-                why = "a new kubelet refused it" if name in denied else "no one asked for that"
+                why = denied.get(name, "no one asked for that")
                 yield "killed", f"{name} was running and died: {why}"
 
     def _cause_of_death(self, name, pods, denied, ended):
         gpus = {self._gpu_of.get(id) for one in ended if one.pod == name for id in one.devices}
         if name in denied:
-            start, verdict = denied[name]
-            until = min(verdict, start + REGISTER_SECONDS) + LOOK_SECONDS
-            if any(start <= at <= until for at in self._plugin_down_at):
+            start, verdict, list_came, had_list = denied[name]
+            until = max(verdict, start + self._list_seconds) + LOOK_SECONDS
+            if not had_list and any(start <= at <= until for at in self._plugin_down_at):
                 return "died in a kubelet restart while the plugin was down"
-            if gpus & self._node.hurt_gpus:
+            if not had_list and list_came - start <= self._list_seconds:
+                return "died in a kubelet restart that did not wait for a punctual plugin"
+            if had_list and gpus & self._node.hurt_gpus:
                 return "died in a kubelet restart while its GPU had a fault"
             return None
         is_deleted = name not in pods or "deletionTimestamp" in pods[name]["metadata"]
         if is_deleted and gpus & set(self._admin.evicting.values()):
             return "evicted by an order"
         return None
-
-    def _denied(self):
-        """By pod: when the kubelet that refused it began to take plugins, and when it refused."""
-        log = (self._node.folder / "k/log/kubelet.log").read_text(errors="replace")
-        starts = [_moment(stamp) for stamp in _START.findall(log)]
-        verdicts = {pod: _moment(stamp) for stamp, pod in reversed(_DENIAL.findall(log))}
-        return {pod: (max(s for s in starts if s <= at), at) for pod, at in verdicts.items()}
-
-
-def _moment(stamp):
-    return datetime.strptime(f"{datetime.now().year}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()

@@ -16,11 +16,23 @@ ROOT = Path(__file__).parents[2]
 COUNTS = ("faults", "pods", "pods that ran", "orders sent", "orders seen to end", "counted apart")
 
 
-def run_seed(seed, faults, within=5.0, keep_going=False, source=ROOT, keep_logs=True):
+def copy_source(folder, edits=()):
+    """The agent runs from a copy, which may be broken, and which no editor changes meanwhile."""
+    for package in ("common", "services"):
+        shutil.copytree(ROOT / package, folder / package)
+    for name, old, new in edits:
+        text = (folder / name).read_text()
+        assert text.count(old) == 1, f"{name} should have {old!r} once"
+        (folder / name).write_text(text.replace(old, new))
+
+
+def run_seed(seed, faults, patience=1.0, stop_on=None, edits=()):
+    """It stops after a violation of a rule in `stop_on`; with None, of any rule."""
     folder = Path(tempfile.mkdtemp(prefix=f"mgpu-chaos{seed}-", dir="/tmp"))
+    copy_source(folder / "source", edits)
     cluster = Cluster(folder)
-    options = {"seed": seed, "faults": faults, "within": within, "keep_going": keep_going}
-    words = sys.executable, "-m", "tests.chaos.run", folder, source, json.dumps(options)
+    options = {"seed": seed, "faults": faults, "patience": patience, "stop_on": stop_on}
+    words = sys.executable, "-m", "tests.chaos.run", folder, json.dumps(options)
     try:
         cluster.up()
         ended = subprocess.run(cluster.command(*words), cwd=ROOT, timeout=300 + 10 * faults)
@@ -28,7 +40,7 @@ def run_seed(seed, faults, within=5.0, keep_going=False, source=ROOT, keep_logs=
         cluster.down()
     assert ended.returncode == 0, f"seed {seed} could not be run; see {folder}"
     report = json.loads((folder / "report.json").read_text())
-    if report["violations"] and keep_logs:
+    if report["violations"] and not edits:
         print(f"seed {seed}: its logs are in {folder}", flush=True)
     else:
         shutil.rmtree(folder)

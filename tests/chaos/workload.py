@@ -53,6 +53,8 @@ class Workload:
         for name, pod in sorted(pods.items()):
             if pod["status"]["phase"] in ("Succeeded", "Failed"):
                 self._api.delete(name)  # not noted: it had ended before
+            elif "nodeName" not in pod["spec"] and dice.random() < 0.3:
+                self._delete(name, force=False)  # or those that fit nowhere would fill the places
             elif "deletionTimestamp" not in pod["metadata"]:
                 live.append(name)
         if live and dice.random() < (len(live) / MOST_PODS) ** 2:

@@ -1,0 +1,40 @@
+"""`make chaos-breaks`: break a copy of the product in three ways, each of which must be caught."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.chaos.seeds import run_seed
+
+MOST_FAULTS = 200
+
+# By the rule that it must violate: each file, a text in it, and what replaces that.
+BREAKS = {
+    # A GPU moves to another pool while a pod has it.
+    "shared": [
+        ("services/mig/resolve.py", "if old and may_be_in_use and ", "if False and "),
+        ("services/mig/resolve.py", "return now.resource == entry.resource and", "return True or"),
+    ],
+    # A MIG change takes no notice of pods.
+    "destroyed": [
+        ("services/mig/orders/pods.py", " if a.device in devices)", " if False)"),
+        ("services/mig/orders/pods.py", "devices.isdisjoint(scene.ledger.busy)", "True"),
+    ],
+    # The ledger keeps a pod that has ended until its unit goes to another.
+    "ledger": [
+        ("services/reclaimer/reconcile.py", " or evidence.is_over(holding.pod, holding.uid)", ""),
+    ],
+}
+
+
+def catch(rule):
+    report = run_seed(rule, MOST_FAULTS, stop_on=[rule], edits=BREAKS[rule])
+    caught = any(broken == rule for broken, _ in report["violations"])
+    return caught, sum(report["faults"].values())
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(len(BREAKS)) as pool:
+        outcomes = dict(zip(BREAKS, pool.map(catch, BREAKS), strict=True))
+    for rule, (caught, faults) in outcomes.items():
+        print(f"{rule}: {'caught' if caught else 'NOT CAUGHT'} after {faults} faults")
+    sys.exit(not all(caught for caught, _ in outcomes.values()))

@@ -1,0 +1,38 @@
+"""The pods that a kubelet has refused, from its own log."""
+
+import re
+from datetime import datetime
+from typing import NamedTuple
+
+_LINE = re.compile(
+    r'^.(\d{4} \S+) .*"(Starting device plugin registration server|Pod admission denied'
+    r'|State pushed for device plugin|Processed device updates for resource)"(.*)',
+    re.MULTILINE,
+)
+
+
+class Denial(NamedTuple):
+    start: float  # when that kubelet began to take plugins
+    at: float
+    list_came: float  # when it first got the list of the pod's resource
+    had_list: bool  # whether it had taken that list in before it refused the pod
+
+
+def denials(path):
+    found, start, came, taken = {}, 0.0, {}, set()
+    for stamp, what, rest in _LINE.findall(path.read_text(errors="replace")):
+        at = datetime.strptime(f"{datetime.now().year}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()
+        resource = "".join(re.findall(r"example\.com/\w+", rest)[:1])
+        if what.startswith("Starting"):
+            start, came, taken = at, {}, set()
+        elif what.startswith("State"):
+            came.setdefault(resource, at)
+        elif what.startswith("Processed"):
+            taken.add(resource)
+        else:
+            pod = re.search(r'pod="default/([^"]+)"', rest)[1]
+            found.setdefault(pod, (start, at, came, resource, resource in taken))
+    return {
+        pod: Denial(start, at, came.get(resource, float("inf")), had_list)
+        for pod, (start, at, came, resource, had_list) in found.items()
+    }

@@ -1,0 +1,54 @@
+"""The chaos run's checker objects to what it should."""
+
+import pytest
+
+from tests.chaos import agreement
+from tests.chaos.agreement import Record, World
+from tests.chaos.breaks import BREAKS
+from tests.chaos.seeds import copy_source
+from tests.chaos.truth import Grant
+
+GPU = "GPU-1"
+STATUS = {"ready": True, "pools": {GPU: "r"}}
+IDLE = Record({}, {GPU: {"parent": None, "partitioned": False}}, {}, {}, STATUS, [], [])
+POD = Grant("a", "uid", "main", "r", GPU)
+JOB = {"finished": None, "device": None, "step": "hold", "action": "mig_apply", "arguments": {}}
+
+
+def broken_rules(record=IDLE, grants=(), offered=(("r", GPU),)):
+    world = World(set(grants), set(offered), {GPU: 0}, record, record)
+    return {rule for rule, _ in (*agreement.ledgers(world), *agreement.the_rest(world))}
+
+
+def held_by(owner):
+    holds = [{"device": GPU, "owner": owner}]
+    return IDLE._replace(status=STATUS | {"holds": holds, "withheld": {GPU: "held"}})
+
+
+def test_a_pod_must_be_in_both_ledgers():
+    assert broken_rules() == set()
+    assert broken_rules(grants=[POD]) == {"ledger", "mirror"}
+
+
+def test_a_missing_unit_needs_a_reason_that_is_true():
+    assert broken_rules(offered=()) == {"reason"}
+    assert broken_rules(held_by("cordon"), offered=()) == set()
+    assert broken_rules(held_by("cordon")) == {"reason"}
+    stale = IDLE._replace(status=STATUS | {"withheld": {GPU: "held"}})
+    assert broken_rules(stale, offered=()) == {"reason"}
+
+
+@pytest.mark.parametrize("owner", ["config", "read-back", "job gone"])
+def test_a_hold_needs_a_cause(owner):
+    assert broken_rules(held_by(owner), offered=()) == {"hold"}
+
+
+def test_an_order_may_wait_only_for_a_pod_that_is_there():
+    waiting = held_by("job j")._replace(jobs={"j": JOB | {"waiting_for": "default/a to end"}})
+    assert "order" in broken_rules(waiting, offered=())
+    assert "order" not in broken_rules(waiting, [POD], offered=())
+
+
+@pytest.mark.parametrize("rule", BREAKS)
+def test_each_break_still_applies(tmp_path, rule):
+    copy_source(tmp_path, BREAKS[rule])
