@@ -52,6 +52,7 @@ def await_agreement(node, api, within, more=lambda world: ()):
             complaints = [*agreement.the_rest(world), *more(world)]
             # Orders take turns, and one that moves on does not hang.
             seen = {id: (job["state"], job["step"]) for id, job in world.node.jobs.items()}
+            seen = seen, node.helpers_work()
             if seen != steps or leaving:
                 steps, moved_at = seen, now
         if late:

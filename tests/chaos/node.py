@@ -89,6 +89,14 @@ class Node:
         }
         return [name for name, has in started.items() if not has]
 
+    def helpers_work(self):
+        """The processor time of the cutter and of the MPS programs. It grows unless they hang."""
+        parents = filter(None, map(self.process, ("mig", "mps")))
+        try:
+            return {c.pid: sum(c.cpu_times()[:2]) for parent in parents for c in parent.children()}
+        except psutil.NoSuchProcess:
+            return None
+
     def process(self, name):
         """None if there is none just now."""
         try:

@@ -1,5 +1,6 @@
 """Give a seed a cluster of its own, and sum up what several seeds met."""
 
+import compileall
 import json
 import shutil
 import statistics
@@ -30,6 +31,7 @@ def run_seed(seed, faults, patience=1.0, stop_on=None, edits=()):
     """It stops after a violation of a rule in `stop_on`; with None, of any rule."""
     folder = Path(tempfile.mkdtemp(prefix=f"mgpu-chaos{seed}-", dir="/tmp"))
     copy_source(folder / "source", edits)
+    compileall.compile_dir(folder / "source", quiet=1)  # as in the image
     cluster = Cluster(folder)
     options = {"seed": seed, "faults": faults, "patience": patience, "stop_on": stop_on}
     words = sys.executable, "-m", "tests.chaos.run", folder, json.dumps(options)
