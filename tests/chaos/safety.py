@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 import psutil
 
@@ -20,7 +20,7 @@ class Safety:
         self._list_seconds = LIST_SECONDS * patience
         self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
         self._node, self._workload, self._admin = node, workload, admin
-        self._running, self._gpu_of = set(), {}
+        self._running, self._gpus_of = set(), defaultdict(set)
         self._suspicions, self._ended, self._lock = {}, set(), threading.Lock()
         self._plugin, self._plugin_down_at = None, []
 
@@ -32,10 +32,11 @@ class Safety:
                 self._plugin_down_at.append(time.time())
 
     def _look(self):
-        # Before and after, so that a container counts only if it ran as the hardware was read.
         devices, running = truth.hardware(self._node.sim_dir), truth.containers()
-        self._gpu_of |= devices
-        steady = running & self._running
+        for one in running - self._running:  # a pod keeps its init container's devices too
+            kept = {grant.unit for grant in truth.init_grants() if grant.uid == one.uid}
+            self._gpus_of[one.pod] |= {devices[id] for id in (one.devices | kept) & devices.keys()}
+        steady = running & self._running  # these ran all the while that the hardware was read
         for one in steady:
             if one.devices - devices.keys():
                 self._suspect("destroyed", one)
@@ -79,14 +80,14 @@ class Safety:
             else:
                 yield rule, f"for {last - first + LOOK_SECONDS:.1f} s: {containers}"
         for name in {one.pod for one in ended} - self._workload.deleted:
-            if cause := self._cause_of_death(name, pods, denied, ended):
+            if cause := self._cause_of_death(name, pods, denied):
                 self.apart[cause] += 1
             else:
                 why = denied.get(name, "no one asked for that")
                 yield "killed", f"{name} was running and died: {why}"
 
-    def _cause_of_death(self, name, pods, denied, ended):
-        gpus = {self._gpu_of.get(id) for one in ended if one.pod == name for id in one.devices}
+    def _cause_of_death(self, name, pods, denied):
+        gpus = self._gpus_of[name]
         if name in denied:
             start, verdict, list_came, had_list = denied[name]
             until = max(verdict, start + self._list_seconds) + LOOK_SECONDS

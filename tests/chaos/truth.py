@@ -30,6 +30,7 @@ class Container(NamedTuple):
     name: str
     resource: str
     lasting: bool  # it never ends by itself
+    uid: str
     devices: frozenset
 
 
@@ -64,11 +65,16 @@ def grants(pods):
         for unit in entry.device_ids
     }
     names = {uid: name for name, uid in live.items()}
+    return found | {g._replace(pod=names[g.uid]) for g in init_grants() if g.uid in names}
+
+
+def init_grants():
+    """The checkpoint knows no pod's name."""
     checkpoint = json.loads((KUBELET / "device-plugins/kubelet_internal_checkpoint").read_text())
-    return found | {
-        Grant(names[entry["PodUID"]], entry["PodUID"], "init", entry["ResourceName"], unit)
+    return {
+        Grant("", entry["PodUID"], "init", entry["ResourceName"], unit)
         for entry in checkpoint["Data"]["PodDeviceEntries"] or ()
-        if entry["PodUID"] in names and entry["ContainerName"] == "init"
+        if entry["ContainerName"] == "init"
         for units in entry["DeviceIDs"].values()
         for unit in units
     }
@@ -101,5 +107,5 @@ def containers():
         env = dict(line.partition("=")[::2] for line in lines)
         if "CHAOS_CONTAINER" in env:
             devices = frozenset(env.get("NVIDIA_VISIBLE_DEVICES", "").split(",")) - {"", "void"}
-            found.add(Container(*json.loads(env["CHAOS_CONTAINER"]), devices))
+            found.add(Container(*json.loads(env["CHAOS_CONTAINER"]), env["CHAOS_UID"], devices))
     return found

@@ -11,6 +11,7 @@ WHOLE, MIG, REPLICA, MEMORY, MPS = (
 )
 EXCLUSIVE = (WHOLE, MIG)
 MOST_PODS = 10
+UID = {"name": "CHAOS_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
 
 # By kind: each container's name, resource, count and seconds of life.
 KINDS = {
@@ -37,7 +38,7 @@ def _container(pod, name, resource, count, seconds, stubborn):
         count,
         name=name,
         script=f"sleep {seconds}; exit 0" if seconds else lasting,
-        env=[{"name": "CHAOS_CONTAINER", "value": mark}],
+        env=[{"name": "CHAOS_CONTAINER", "value": mark}, UID],
         **({"restartPolicy": "Always"} if name == "sidecar" else {}),
     )
 
