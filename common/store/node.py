@@ -79,7 +79,8 @@ class NodeStore:
         """The records after a cursor, oldest first, and the next cursor."""
         with self.server.guarded() as client:
             name, pipe = self.name(stream), client.pipeline()
-            pipe.xrange(name, f"({after}" if after else "-").xrevrange(name, count=1)
+            pipe.xrange(name, f"({after}" if after else "-")
+            pipe.xrevrange(name, count=1)
             found, newest = pipe.execute()
         if after and newest and stream_position(newest[0][0]) < stream_position(after.encode()):
             return self.entries(stream)  # IDs are times: it was wiped, and the clock set back
