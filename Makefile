@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
-SEEDS ?= 1 2 3 4 5
+SEEDS ?= 1 2 3 4 5 6
 FAULTS ?= 1000
 AT_ONCE ?= 3
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.chaos.seeds import run_seed, summary
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos")
-parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5, 6])
 parser.add_argument("--faults", type=int, default=1000, help="over all seeds")
 parser.add_argument("--at-once", type=int, default=3, help="clusters")
 parser.add_argument("--patience", type=float, default=1.0, help="multiplies the time limits")

@@ -17,7 +17,7 @@ BREAKS = {
     # A MIG change takes no notice of pods.
     "destroyed": [
         ("services/mig/orders/pods.py", " if a.device in devices)", " if False)"),
-        ("services/mig/orders/pods.py", "devices.isdisjoint(scene.ledger.busy)", "True"),
+        ("services/mig/orders/pods.py", "devices = scene.reach_of(holds)\n", "return None\n"),
     ],
     # The ledger keeps a pod that has ended until its unit goes to another.
     "ledger": [

@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from pprint import pformat
 
@@ -24,11 +25,11 @@ from tests.chaos.workload import Workload
 from tests.support.waiting import wait_for
 
 CALM_SECONDS = 5.0
-BURST = 14  # faults
+BURST = 18  # faults
 BURST_SECONDS = 5.0  # they begin within this time
 FAULT_SECONDS = 0.2, 4.0
 LONG_SECONDS = 11.5  # the supervisor's patience is 10 s
-POD_SECONDS, ORDER_SECONDS = 0.7, 1.5
+POD_SECONDS, ORDER_SECONDS = 0.8, 2.0
 
 
 class Run:
@@ -69,11 +70,12 @@ class Run:
 
     def _burst(self, dice):
         self._admin.give_back(self._world.node)
+        self._change_pods(partial(self._workload.top_up, self._world))
         # A weighted draw, in which no fault comes twice.
         names = sorted(FAULTS, key=lambda name: dice.expovariate(FAULTS[name][0]))
         names = names[: min(BURST, self._faults - self.struck.total())]
         with (
-            _repeating(self._change_pods, POD_SECONDS),
+            _repeating(partial(self._change_pods, self._workload.step), POD_SECONDS),
             _repeating(self._admin.step, ORDER_SECONDS),
             ThreadPoolExecutor(BURST) as pool,
         ):
@@ -94,9 +96,9 @@ class Run:
         self._note(f"healed: {name}")
         return True
 
-    def _change_pods(self):
+    def _change_pods(self, change):
         try:
-            self._workload.step()
+            change()
         except ApiAway as error:
             self._note(f"the API server is away: {error}")
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import Counter
 
 from tests.chaos.node import NAME
 from tests.support.cluster import asking, pod_spec
@@ -61,7 +62,20 @@ class Workload:
         if live and dice.random() < (len(live) / MOST_PODS) ** 2:
             self._delete(dice.choice(live), force=dice.random() < 0.3)
         if len(live) < MOST_PODS:
-            self._create(dice.choice(list(KINDS)))
+            # Some go past the scheduler, and so past its warning of a hold.
+            self._create(dice.choice(list(KINDS)), bound=dice.random() < 0.4)
+
+    def top_up(self, world):
+        """Start a few that fit, since most that are drawn blindly find no room."""
+        taken = {(grant.resource, grant.unit) for grant in world.grants}
+        free = Counter(resource for resource, _ in world.offered - taken)
+        for kind in ["mig", *self._dice.sample(list(KINDS), 4)]:
+            needs = Counter()
+            for _, resource, count, _ in KINDS[kind]:
+                needs[resource] += count
+            if needs <= free:
+                free -= needs
+                self._create(kind, bound=True)
 
     def clear(self):
         for name in self._api.pods():
@@ -74,11 +88,11 @@ class Workload:
             self.forced.add(name)
         self._api.delete(name, force)
 
-    def _create(self, kind):
+    def _create(self, kind, bound):
         name, stubborn = f"{kind}-{next(self._numbers)}", self._dice.random() < 0.3
         *first, main = (_container(name, *row, stubborn) for row in KINDS[kind])
         spec = pod_spec(main, initContainers=first, restartPolicy="Never", hostNetwork=True)
-        if self._dice.random() < 0.4:  # past the scheduler, and so past its warning of a hold
+        if bound:
             spec["nodeName"] = NAME
         self.created += 1
         self._api.create(name, spec)

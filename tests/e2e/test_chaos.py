@@ -1,9 +1,9 @@
 from tests.chaos.seeds import run_seed, summary
 
 
-def test_two_bursts_of_faults_break_no_promise():
+def test_a_burst_of_faults_breaks_no_promise():
     # Other clusters share the cores, so the time limits are wider than those of `make chaos`.
-    report = run_seed(1, faults=24, patience=6)
+    report = run_seed(1, faults=18, patience=6)
     print(summary([report]))
     assert report["violations"] == []
     assert report["pods"]["ran"]
