@@ -24,43 +24,52 @@ class Outcome(NamedTuple):
     ledger_seconds: float
 
 
+def _look(node, api):
+    """The pods, the grants, and the world; None for that if the node's Redis is away."""
+    if starting := node.still_starting():
+        raise NotCalm(f"{starting} did not start")
+    try:
+        pods = api.pods()
+        grants, offered = truth.grants(pods), truth.offered_units()
+        hardware, mirror = truth.hardware(node.sim_dir), Record.read(node.mirror)
+        try:
+            world = World(grants, offered, hardware, Record.read(node.keys), mirror)
+        except redis.RedisError:  # no excuse: it is the agent's to bring back
+            world = None
+        if truth.grants(pods) != grants:  # the ledger may be ahead of our first reading
+            raise NotCalm("the kubelet's grants keep changing")
+    except (ApiAway, truth.KubeletAway, redis.RedisError) as error:
+        raise NotCalm(str(error)) from error
+    return pods, grants, world
+
+
 def await_agreement(node, api, within, more=lambda world: ()):
     """Every fault is healed. Calm begins anew whenever the kubelet's own account changes."""
     began = calm_since = moved_at = time.monotonic()
-    world, pods, grants, steps, slowest = None, {}, None, None, 0.0
-    while (now := time.monotonic()) - began < LONGEST_SECONDS:
-        try:
-            if starting := node.still_starting():
-                raise NotCalm(f"{starting} did not start")
-            pods = api.pods()
-            granted, offered = truth.grants(pods), truth.offered_units()
-            node.mirror.redis.ping()
-        except (NotCalm, ApiAway, truth.KubeletAway, redis.RedisError) as error:
-            grants, complaints = None, [("calm", f"it never came: {error}")]
-            time.sleep(LOOK_SECONDS)
-            continue
-        leaving = [name for name, pod in pods.items() if "deletionTimestamp" in pod["metadata"]]
-        if granted != grants:
-            grants, calm_since = granted, now
-        try:
-            records = Record.read(node.keys), Record.read(node.mirror)
-        except redis.RedisError as error:  # the node's Redis is the agent's to bring back
-            late, complaints = [("ledger", f"it cannot be read: {error}")], []
-        else:
-            world = World(grants, offered, truth.hardware(node.sim_dir), *records)
-            late = list(agreement.ledgers(world))
-            complaints = [*agreement.the_rest(world), *more(world)]
-            # Orders take turns, and one that moves on does not hang.
-            seen = {id: (job["state"], job["step"]) for id, job in world.node.jobs.items()}
-            seen = seen, node.helpers_work()
-            if seen != steps or leaving:
-                steps, moved_at = seen, now
-        if late:
-            slowest = max(slowest, now - calm_since)
-        if late and now - calm_since > within:
-            return Outcome(world, pods, late + complaints, slowest)
-        if not (late or complaints) or now - max(calm_since, moved_at) > within:
-            return Outcome(world, pods, complaints, slowest)
-        complaints += late
+    world, pods, last_grants, last_work, slowest = None, {}, None, None, 0.0
+    while time.monotonic() - began < LONGEST_SECONDS:
         time.sleep(LOOK_SECONDS)
+        now = time.monotonic()
+        try:
+            pods, grants, world = _look(node, api)
+        except NotCalm as error:
+            last_grants, complaints = None, [("calm", f"it never came: {error}")]
+            continue
+        if grants != last_grants:
+            last_grants, calm_since = grants, now
+        if late := list(agreement.ledgers(world)) if world else [("ledger", "Redis is away")]:
+            complaints, slowest = late, max(slowest, now - calm_since)
+            if now - calm_since > within:
+                break
+            continue
+        # Orders take turns, and one that moves on does not hang.
+        work = (
+            {id: (j["state"], j["step"]) for id, j in world.node.jobs.items()},
+            node.helpers_work(),
+        )
+        if work != last_work or any("deletionTimestamp" in p["metadata"] for p in pods.values()):
+            last_work, moved_at = work, now
+        complaints = [*agreement.the_rest(world), *more(world)]
+        if not complaints or now - max(calm_since, moved_at) > within:
+            break
     return Outcome(world, pods, complaints, slowest)
