@@ -146,6 +146,8 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
     containers = item["spec"]["containers"] + (item["spec"].get("initContainers") or [])
     controllers = (o["uid"] for o in metadata.get("ownerReferences") or () if o.get("controller"))
     started = status.get("startTime")
+    statuses = (status.get("containerStatuses") or []) + (status.get("initContainerStatuses") or [])
+    has_restarted = any(container.get("restartCount") for container in statuses)
     return static_uid or metadata["uid"], ApiPod(
         PodName(metadata["namespace"], metadata["name"]),
         started=datetime.fromisoformat(started) if started else None,
@@ -159,6 +161,7 @@ def _pod(item: Any, deleted: bool) -> tuple[str, ApiPod]:
             name for c in containers for name in (c.get("resources") or {}).get("limits") or ()
         ),
         choice=_choice(item),
+        fragile=has_restarted or (len(containers) > 1 and status.get("phase") == "Pending"),
     )
 
 

@@ -52,7 +52,7 @@ class LedgerState(Record, frozen=True):
     searched: tuple[str, ...] = ()  # devices for which `busy` has the checkpoint's word
     listed_by: str = ""  # the run of the kubelet that has listed every pod in the ledger, if any
     busy: tuple[str, ...] = ()  # devices in use, whether or not their pod is known
-    init_units: tuple[str, ...] = ()
+    init_units: tuple[str, ...] = ()  # of init containers and fragile pods; a hold spares them
     # Holds that the kubelet shows too: nothing outside `busy` can still be given their devices.
     confirmed_holds: tuple[str, ...] = ()
     # By device under MPS: the first unit of each container, in order of arrival.

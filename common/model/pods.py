@@ -55,3 +55,4 @@ class ApiPod(Record, frozen=True):
     controller: str | None = None  # the UID of what would replace it
     resources: frozenset[str] = frozenset()
     choice: Choice | None = None
+    fragile: bool = False  # half started, or restarted: a new kubelet may miss a container

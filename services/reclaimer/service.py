@@ -24,6 +24,7 @@ from services.reclaimer.confirm import confirmed, shown_since
 from services.reclaimer.evidence import KubeletRun, Memory, Sight
 from services.reclaimer.inspection import Inspection
 from services.reclaimer.mps_clients import mps_clients
+from services.reclaimer.pins import pinned_units
 from services.reclaimer.reconcile import Ledger, Scope, reconcile
 
 INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED, keys.APPLIED)
@@ -51,6 +52,7 @@ class Reclaimer:
         self._cursor: str | None = None
         self._shown_holds: dict[str, float] = {}
         self._looked_at = 0.0
+        self._pinned: tuple[str, ...] = ()
         self._pods: PodWatch | None = None
         self._labels: LabelWatch | None = None
         self._applied = Applied()
@@ -78,12 +80,13 @@ class Reclaimer:
         self._tell(ledger.allocations, allocations)
         run = self._ledger.memory.run
         self._inspection.follow(view, sight, ledger.allocations, allocations, self._scope.resources)
+        self._pinned = pinned_units(allocations.values(), sight.api_pods, set(self._pinned))
         state = LedgerState(
             epoch=self._epoch,
             searched=() if sight.checkpoint is None else tuple(sorted(self._devices)),
             listed_by=run.id if run.has_listed.issuperset(_pods_of(allocations)) else "",
             busy=tuple(sorted(self._ledger.busy_devices(self._devices))),
-            init_units=tuple(sorted({u for a in allocations.values() if a.init for u in a.units})),
+            init_units=self._pinned,
             confirmed_holds=confirmed(self._shown_holds, sight.now),
             mps_clients=mps_clients(allocations.values(), self._applied),
             leftovers=self._inspection.leftovers.found,
@@ -119,6 +122,7 @@ class Reclaimer:
         view = self._service.store.read(keys.ALLOCATIONS, keys.LEDGER)
         allocations, state = view[keys.ALLOCATIONS], view[keys.LEDGER] or LedgerState()
         self._inspection.leftovers.found = state.leftovers
+        self._pinned = state.init_units
         return Ledger(
             allocations, memory=Memory(KubeletRun(state.listed_by, _pods_of(allocations)))
         )

@@ -1,4 +1,4 @@
-from tests.support.cluster import container
+from tests.support.cluster import container, pod_spec
 from tests.support.cordon_churn import cordon_under_churn
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -49,6 +49,18 @@ def test_a_cordon_spares_an_init_containers_pod_through_a_kubelet_restart(cluste
     cluster.start_pod("later")
     assert cluster.lives()["init-only"] == life
     cluster.kubectl("delete", "pod", "init-only")
+    wait_for("the GPU to be withdrawn", lambda: gpu not in cluster.offered())
+
+
+def test_a_cordon_spares_a_half_started_pod_through_a_kubelet_restart(cluster, agent):
+    agent.start()
+    cluster.create("Pod", "half", pod_spec(container(), initContainers=[container("i", 0)]))
+    ((_, _, gpu),) = wait_for("the ledger", agent.ledger)
+    agent.cli("cordon", "node1", gpu)
+    cluster.restart_kubelet()
+    cluster.start_pod("later")
+    assert cluster.get("pod", "half")["status"]["phase"] == "Pending"
+    cluster.kubectl("delete", "pod", "half")
     wait_for("the GPU to be withdrawn", lambda: gpu not in cluster.offered())
 
 
