@@ -61,10 +61,12 @@ def kill_cutter(node, dice):
 
 
 def freeze(name, node, dice):
+    began = time.time()
     if not _send(process := node.process(name), signal.SIGSTOP):
         raise Missed
     yield
     _send(process, signal.SIGCONT)
+    node.outages[name].append((began, time.time()))
 
 
 def restart_kubelet(node, dice):

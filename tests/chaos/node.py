@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ class Node:
         self.config = folder / "config.yaml"
         self.hurt_gpus = set()  # struck, and not seen healthy since
         self.kept_down = set()
+        self.outages = defaultdict(list)  # by process: from when until when
         self._processes, self._lock = {}, threading.Lock()
         self._mount_state_dir()
         self.clock = self._build_clock()

@@ -22,14 +22,17 @@ class Safety:
         self._node, self._workload, self._admin = node, workload, admin
         self._running, self._gpus_of = set(), defaultdict(set)
         self._suspicions, self._ended, self._lock = {}, set(), threading.Lock()
-        self._plugin, self._plugin_down_at = None, []
+        self._plugin = None
 
     def watch(self, stop):
+        was_up, looked_at = False, time.time()
         while not stop.wait(LOOK_SECONDS):
             with self._lock:
                 self._look()
-            if not self._plugin_is_up():
-                self._plugin_down_at.append(time.time())
+            began, is_up = time.time(), self._plugin_is_up()
+            if not (was_up and is_up):  # spans, since a busy machine leaves gaps between looks
+                self._node.outages["plugin"].append((looked_at, time.time()))
+            was_up, looked_at = is_up, began
 
     def _look(self):
         devices, running = truth.hardware(self._node.sim_dir), truth.containers()
@@ -90,8 +93,9 @@ class Safety:
         gpus = self._gpus_of[name]
         if name in denied:
             start, verdict, list_came, had_list = denied[name]
-            until = max(verdict, start + self._list_seconds) + LOOK_SECONDS
-            if not had_list and any(start <= at <= until for at in self._plugin_down_at):
+            until = max(verdict, start + self._list_seconds)
+            was_down = any(a <= until and start <= b for a, b in self._node.outages["plugin"])
+            if not had_list and was_down:
                 return "died in a kubelet restart while the plugin was down"
             if not had_list and list_came - start <= self._list_seconds:
                 return "died in a kubelet restart that did not wait for a punctual plugin"
