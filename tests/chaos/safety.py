@@ -97,8 +97,8 @@ class Safety:
             was_down = any(a <= until and start <= b for a, b in self._node.outages["plugin"])
             if not had_list and was_down:
                 return "died in a kubelet restart while the plugin was down"
-            if not had_list and list_came - start <= self._list_seconds:
-                return "died in a kubelet restart that did not wait for a punctual plugin"
+            if not had_list and min(verdict, list_came) - start <= self._list_seconds:
+                return "died in a kubelet restart before the plugin's list was due or taken in"
             if had_list and gpus & self._node.hurt_gpus:
                 return "died in a kubelet restart while its GPU had a fault"
             return None
