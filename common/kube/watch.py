@@ -178,6 +178,8 @@ def _pod(item: Any, deleted: bool) -> ApiPod:
     containers = item["spec"]["containers"] + (item["spec"].get("initContainers") or [])
     controllers = (o["uid"] for o in metadata.get("ownerReferences") or () if o.get("controller"))
     started = status.get("startTime")
+    statuses = (status.get("containerStatuses") or []) + (status.get("initContainerStatuses") or [])
+    has_restarted = any(container.get("restartCount") for container in statuses)
     return ApiPod(
         PodName(metadata["namespace"], metadata["name"]),
         started=datetime.fromisoformat(started) if started else None,
@@ -191,6 +193,7 @@ def _pod(item: Any, deleted: bool) -> ApiPod:
             name for c in containers for name in (c.get("resources") or {}).get("limits") or ()
         ),
         choice=_choice_if_readable(item),
+        fragile=has_restarted or (len(containers) > 1 and status.get("phase") == "Pending"),
     )
 
 

@@ -1,0 +1,108 @@
+"""What must hold at every moment. It is watched throughout, and judged after each burst."""
+
+import itertools
+import threading
+import time
+from collections import Counter, defaultdict
+
+import psutil
+
+from tests.chaos import truth
+from tests.chaos.kubelet_log import denials
+from tests.chaos.workload import EXCLUSIVE
+
+LOOK_SECONDS = 0.1
+LIST_SECONDS = 0.5  # for a plugin that is up to give a new kubelet its list
+
+
+class Safety:
+    def __init__(self, node, workload, admin, patience):
+        self._list_seconds = LIST_SECONDS * patience
+        self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
+        self._node, self._workload, self._admin = node, workload, admin
+        self._running, self._gpus_of = set(), defaultdict(set)
+        self._suspicions, self._ended, self._lock = {}, set(), threading.Lock()
+        self._plugin = None
+
+    def watch(self, stop):
+        was_up, looked_at = False, time.time()
+        while not stop.wait(LOOK_SECONDS):
+            with self._lock:
+                self._look()
+            began, is_up = time.time(), self._plugin_is_up()
+            if not (was_up and is_up):  # spans, since a busy machine leaves gaps between looks
+                self._node.outages["plugin"].append((looked_at, time.time()))
+            was_up, looked_at = is_up, began
+
+    def _look(self):
+        devices, running = truth.hardware(self._node.sim_dir), truth.containers()
+        for one in running - self._running:  # a pod keeps its init container's devices too
+            kept = {grant.unit for grant in truth.init_grants() if grant.uid == one.uid}
+            self._gpus_of[one.pod] |= {devices[id] for id in (one.devices | kept) & devices.keys()}
+        steady = running & self._running  # these ran all the while that the hardware was read
+        for one in steady:
+            if one.devices - devices.keys():
+                self._suspect("destroyed", one)
+        for one, other in itertools.combinations(sorted(steady), 2):
+            may_share = one.resource == other.resource and one.resource not in EXCLUSIVE
+            if one.devices & other.devices and not may_share:
+                self._suspect("shared", one, other)
+        self._ended |= {one for one in self._running - running if one.lasting}
+        self._running = running
+        self.ran |= {one.pod for one in running}
+
+    def _suspect(self, rule, *containers):
+        now = time.monotonic()
+        self._suspicions.setdefault((rule, containers), [now, now])[1] = now
+
+    def _plugin_is_up(self):
+        """A plugin counts from the moment at which it first listens."""
+        try:
+            if not (self._plugin and self._plugin.is_running()):
+                found = self._node.process("plugin")
+                sockets = found.net_connections("unix") if found else ()
+                listens = any("device-plugins" in socket.laddr for socket in sockets)
+                self._plugin = found if listens else None
+                return False
+            return self._plugin.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return False
+
+    def judge(self, pods):
+        with self._lock:
+            suspicions, ended = self._suspicions, self._ended
+            self._suspicions, self._ended = {}, set()
+        denied = denials(self._node.folder / "k/log/kubelet.log")
+        for (rule, containers), (first, last) in suspicions.items():
+            names = {one.pod for one in containers}
+            if names & self._workload.forced:
+                self.longest_overlap = max(self.longest_overlap, last - first + LOOK_SECONDS)
+                self.apart[f"{rule} after a forced delete"] += 1
+            elif names & denied.keys():  # that pod's death is judged below
+                self.apart[f"{rule} while the kubelet killed a pod that it had refused"] += 1
+            else:
+                yield rule, f"for {last - first + LOOK_SECONDS:.1f} s: {containers}"
+        for name in {one.pod for one in ended} - self._workload.deleted:
+            if cause := self._cause_of_death(name, pods, denied):
+                self.apart[cause] += 1
+            else:
+                why = denied.get(name, "no one asked for that")
+                yield "killed", f"{name} was running and died: {why}"
+
+    def _cause_of_death(self, name, pods, denied):
+        gpus = self._gpus_of[name]
+        if name in denied:
+            start, verdict, list_came, had_list = denied[name]
+            until = max(verdict, start + self._list_seconds)
+            was_down = any(a <= until and start <= b for a, b in self._node.outages["plugin"])
+            if not had_list and was_down:
+                return "died in a kubelet restart while the plugin was down"
+            if not had_list and min(verdict, list_came) - start <= self._list_seconds:
+                return "died in a kubelet restart before the plugin's list was due or taken in"
+            if had_list and gpus & self._node.hurt_gpus:
+                return "died in a kubelet restart while its GPU had a fault"
+            return None
+        is_deleted = name not in pods or "deletionTimestamp" in pods[name]["metadata"]
+        if is_deleted and gpus & set(self._admin.evicting.values()):
+            return "evicted by an order"
+        return None

@@ -1,0 +1,67 @@
+"""Give a seed a cluster of its own, and sum up what several seeds met."""
+
+import compileall
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+from tests.support.cluster import Cluster
+
+ROOT = Path(__file__).parents[2]
+COUNTS = ("faults", "pods", "pods that ran", "orders sent", "orders seen to end", "counted apart")
+
+
+def copy_source(folder, edits=()):
+    """The agent runs from a copy, which may be broken, and which no editor changes meanwhile."""
+    for package in ("common", "services"):
+        shutil.copytree(ROOT / package, folder / package)
+    for name, old, new in edits:
+        text = (folder / name).read_text()
+        assert text.count(old) == 1, f"{name} should have {old!r} once"
+        (folder / name).write_text(text.replace(old, new))
+
+
+def run_seed(seed, faults, patience=1.0, stop_on=None, edits=()):
+    """It stops after a violation of a rule in `stop_on`; with None, of any rule."""
+    folder = Path(tempfile.mkdtemp(prefix=f"mgpu-chaos{seed}-", dir="/tmp"))
+    copy_source(folder / "source", edits)
+    compileall.compile_dir(folder / "source", quiet=1)  # as in the image
+    cluster = Cluster(folder)
+    options = {"seed": seed, "faults": faults, "patience": patience, "stop_on": stop_on}
+    words = sys.executable, "-m", "tests.chaos.run", folder, json.dumps(options)
+    try:
+        cluster.up()
+        ended = subprocess.run(cluster.command(*words), cwd=ROOT, timeout=300 + 10 * faults)
+    finally:
+        cluster.down()
+    assert ended.returncode == 0, f"seed {seed} could not be run; see {folder}"
+    report = json.loads((folder / "report.json").read_text())
+    if report["violations"] and not edits:
+        print(f"seed {seed}: its logs are in {folder}", flush=True)
+    else:
+        shutil.rmtree(folder)
+    return report
+
+
+def summary(reports):
+    lines = []
+    for title in COUNTS:
+        counts = sum((Counter(report[title]) for report in reports), Counter())
+        total = "" if title == "pods" else f" ({counts.total()})"
+        words = ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
+        lines.append(textwrap.fill(f"{title}{total}: {words}", 100, subsequent_indent="  "))
+    if seconds := [each for report in reports for each in report["ledger_seconds"]]:
+        lines.append(
+            f"ledger and mirror last seen wrong after calm, in {len(seconds)} checks: "
+            f"median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s"
+        )
+    overlap = max(report["longest_overlap"] for report in reports)
+    lines.append(f"longest overlap after a forced delete: {overlap:.1f} s")
+    violations = [f"  {rule}: {text}" for report in reports for rule, text in report["violations"]]
+    return "\n".join([*lines, f"violations: {len(violations)}", *violations])
