@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 _LINE = re.compile(
     r'^.(\d{4} \S+) .*"(Starting device plugin registration server|Pod admission denied'
-    r'|State pushed for device plugin|Processed device updates for resource)"(.*)',
+    r"|State pushed for device plugin|Processed device updates for resource"
+    r'|Mark all resources Unhealthy for resource)"(.*)',
     re.MULTILINE,
 )
 
@@ -15,7 +16,7 @@ class Denial(NamedTuple):
     start: float  # when that kubelet began to take plugins
     at: float
     list_came: float  # when it first got the list of the pod's resource
-    had_list: bool  # whether it had taken that list in before it refused the pod
+    had_list: bool  # whether it had taken that list in, and still had it, when it refused the pod
 
 
 def denials(path):
@@ -29,6 +30,9 @@ def denials(path):
             came.setdefault(resource, at)
         elif what.startswith("Processed"):
             taken.add(resource)
+        elif what.startswith("Mark"):  # the plugin has gone
+            taken.discard(resource)
+            came.pop(resource, None)
         else:
             pod = re.search(r'pod="default/([^"]+)"', rest)[1]
             found.setdefault(pod, (start, at, came, resource, resource in taken))
