@@ -51,7 +51,7 @@ def kill(name, node, dice):
 
 def kill_cutter(node, dice):
     """It lives only while the hardware is changed, so it is lain in wait for."""
-    deadline = time.monotonic() + 3
+    deadline = time.monotonic() + 5
     while not (cutter := node.process("cutter")) and time.monotonic() < deadline:
         time.sleep(0.2)
     time.sleep(dice.uniform(0, 0.5))

@@ -107,9 +107,11 @@ class Node:
             elif name in ("kubelet", "kube-apiserver"):
                 pid = Path(f"/run/{name}.pid").read_text()
                 found = [psutil.Process(int(pid))] if pid else []
+            elif name == "cutter":  # it takes its name only after its imports
+                found = worker.children() if (worker := self.process("mig")) else []
             else:
                 wanted = "redis-server" if name == "redis" else f"mgpu-{name}"
-                children = self._processes["supervisor"].children(recursive=name == "cutter")
+                children = self._processes["supervisor"].children()
                 found = [child for child in children if child.name() == wanted]
         except psutil.NoSuchProcess:
             return None
