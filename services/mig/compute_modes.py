@@ -14,7 +14,7 @@ from services.mig.desk import Desk, Scene
 from services.mig.state import WorkerState
 
 COMPUTE_MODE = "compute-mode"  # the owner of these holds
-RETRY_SECONDS = 30.0
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 1.0, 30.0
 NOT_SHAREABLE = "its compute mode lets only one process in; set it with `nvidia-smi -c DEFAULT`"
 
 
@@ -23,7 +23,7 @@ class ComputeModes:
         self._desk = desk
         self._setting: threading.Thread | None = None
         self._failure: str | None = None
-        self._failed_at = 0.0
+        self._retry_at, self._pause = 0.0, FIRST_RETRY_SECONDS
         # Empty files: nothing else tells our setting from an admin's if the state file is lost.
         self._marks = desk.service.settings.state_dir / "made-exclusive"
         self._marked = {path.name for path in self._marks.glob("*")}
@@ -51,7 +51,7 @@ class ComputeModes:
             for id in state.made_exclusive
             if id in under_mps or modes.get(id) is not False or not at_rest
         }
-        may_retry = self._failure is None or time.monotonic() - self._failed_at > RETRY_SECONDS
+        may_retry = self._failure is None or time.monotonic() > self._retry_at
         has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, due.keys())
         may_set = due and at_rest and may_retry and has_ledger
         if may_set and not (state.lease or self._desk.rival()) and self._mark(ours | due.keys()):
@@ -92,5 +92,6 @@ class ComputeModes:
             except CutterLost as loss:
                 trouble = str(loss)
         self._failure = f"its compute mode cannot be set: {trouble}" if trouble else None
-        self._failed_at = time.monotonic()
+        self._retry_at = time.monotonic() + self._pause
+        self._pause = min(self._pause * 2, LAST_RETRY_SECONDS) if trouble else FIRST_RETRY_SECONDS
         desk.ask_prober_to_look()
