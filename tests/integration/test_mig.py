@@ -101,6 +101,24 @@ def test_with_when_idle_an_idle_gpu_does_not_wait_for_a_busy_one(running):
     assert running.cli("jobs", "wait", job).count("now has") == 4
 
 
+def test_a_job_that_comes_before_the_first_look_withholds_only_what_it_ends(node):
+    node.start(SIMULATE="1xa100-40gb").cli("mig", "apply", "1g.5gb=7")
+    node.wait_for_healthy(7)
+    node.admit("trainer", 7)
+    node.wait_for_true_ledger()
+    node.cli("mig", "apply", "1g.5gb=5", "2g.10gb=1", "--when-idle", "--no-wait")
+    node.wait_for_healthy(5)
+    node.stop()
+    file = node.state_dir / "worker.json"
+    saved = json.loads(file.read_text())
+    saved["data"]["mig"] |= {"settled": {}, "desired": {}}
+    saved["data"]["applied"]["assignments"] = {}
+    file.write_text(json.dumps(saved))
+    node.start()
+    wait_until_equal(lambda: len(json.loads(file.read_text())["data"]["applied"]["assignments"]), 7)
+    node.wait_for_healthy(5)
+
+
 def test_other_clients_of_the_driver_are_named_with_the_remedy(running):
     running.cli("sim", "clients", "nv-hostengine", "nvidia_drm")
     running.kill("prober")

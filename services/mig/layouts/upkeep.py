@@ -152,7 +152,11 @@ class Upkeep:
         mig, first_tries = desk.state.mig, {}
         may_guess = self._labels_known or now - self._started > LABELS_SECONDS
         unsettled = [gpu for gpu in gpus if mig.settled.get(gpu.gpu) != epoch]
-        for gpu in (gpu for gpu in unsettled if gpu.gpu not in mig.in_hand()):
+        # An admin's job that only waits must not keep back the instances that it would spare.
+        tasks = mig.tasks.values()
+        in_hand = {*mig.unread, *(id for task in tasks for id in task.changes)}
+        in_hand |= {id for task in tasks for id, w in task.wishes.items() if w.source != "job"}
+        for gpu in (gpu for gpu in unsettled if gpu.gpu not in in_hand):
             if gpu.gpu not in mig.desired and not may_guess:
                 continue
             desired = mig.desired.get(gpu.gpu) or self._first_wish(gpu)
@@ -163,7 +167,9 @@ class Upkeep:
                 settle = WorkerState.with_settled
                 desk.update(functools.partial(settle, gpu=gpu.gpu, desired=desired, epoch=epoch))
                 tries.clear()
-            elif len(tries) < 2 or now - tries[-1] > RETRY_SECONDS:
+            elif gpu.gpu not in mig.in_hand() and (
+                len(tries) < 2 or now - tries[-1] > RETRY_SECONDS
+            ):
                 if tries:  # alone now, so that one GPU that fails holds no other back
                     self._order({gpu.gpu: desired})
                 else:
