@@ -5,7 +5,7 @@ SEEDS ?= 1 2 3 4 5 6
 FAULTS ?= 1000
 AT_ONCE ?= 3
 
-.PHONY: demo test install-test web-test e2e chaos chaos-breaks lint bench proto redis
+.PHONY: demo test install-test web-test e2e chaos chaos-breaks lint bench soak proto redis
 
 demo: redis ## Watch the agent work on simulated GPUs
 	$(BIN)/microgpu demo
@@ -42,6 +42,9 @@ lint: $(ENV)
 bench: redis ## Time the agent beside a bare gRPC server; needs root
 	tests/e2e/cluster install
 	$(BIN)/python -m benchmarks.agent
+
+soak: redis ## 100,000 allocations; fails if anything keeps growing
+	$(BIN)/python -m benchmarks.soak
 
 proto: $(ENV)
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. common/kube/proto/*.proto

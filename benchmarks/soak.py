@@ -11,12 +11,12 @@ from tests.support.agent import RESOURCE, Agent
 from tests.support.waiting import wait_for
 
 GPUS, REPLICAS, BATCH = 8, 16, 125
-POINTS = 10  # the first ends the warm-up
+POINTS = 10
+WARM = 4  # the point that ends the warm-up: memory rises until about 50,000 allocations
 MIB = 2**20
-# How far a later point may lie above the first. 4 MiB are 47 bytes for each later allocation.
+# How far a later point may lie above that one. 2 MiB are 42 bytes for each later allocation.
 SLACK = {
-    "PSS MiB": 4,
-    "anonymous MiB": 4,  # the part of it that no other program lowers by sharing our libraries
+    "anonymous MiB": 2,  # the part of PSS that no other program moves by sharing our libraries
     "threads": 4,
     "descriptors": 4,
     "Redis MiB": 0.5,
@@ -83,7 +83,7 @@ def size_of(path):
 def growth(points):
     """A leak lifts all of the last points, and a passing peak does not."""
     for name, slack in SLACK.items():
-        first, last = points[0][name], min(point[name] for point in points[-2:])
+        first, last = points[WARM][name], min(point[name] for point in points[-2:])
         if last > first + slack:
             yield f"{name} grew from {first:.2f} to {last:.2f}"
 
@@ -95,7 +95,7 @@ def show(*cells):
 def run(soak, total):
     began, points = time.monotonic(), []
     pids = {process.pid for process in soak.agent.children()}
-    show("allocations", "seconds", *SLACK)
+    show("allocations", "seconds", "PSS MiB", *SLACK)
     for goal in (total * point // POINTS for point in range(1, POINTS + 1)):
         while soak.admitted < goal:
             soak.replace_pods(min(BATCH, goal - soak.admitted))
