@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.stage import stand_in_node
-from common.config.settings import resolve_settings
+from common.config.settings import OPTIONS, resolve_settings
 from common.hardware.detect import find_backends
 from common.hardware.simulator import actions
 from common.hardware.simulator.machine import Machine
@@ -44,12 +44,17 @@ def measure():
             ours.append(time_fault(machine, number % 8, on_the_stream))
         agent.stop()
 
-        (driver,) = find_backends(resolve_settings({}, agent.env))
+        (driver,) = find_backends(resolve_settings(dict.fromkeys(OPTIONS), agent.env))
         driver.open()
         driver.listen()
+        for index in driver.indices():
+            driver.inspect(index)
 
         def from_the_driver():
-            wait_for("the signal", lambda: driver.next_signal(5))
-            return time.time()
+            for _ in range(100):  # other news comes too, as of the last GPU's recovery
+                news = driver.next_signal(1)
+                if news and any(signal.code == "xid-119" for signal in news[1]):
+                    return time.time()
+            raise TimeoutError("the driver did not tell of the XID")
 
         return ours, [time_fault(machine, number, from_the_driver) for number in range(8)]
