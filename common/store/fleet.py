@@ -16,7 +16,7 @@ from common.store.connection import Server
 from common.store.job_queue import forget_queue
 from common.store.keys import Key
 from common.store.mirror import MIRRORED
-from common.store.node import View, check_schema, queue_reads, replies, server_time
+from common.store.node import View, check_schema, queue_reads, replies, server_time, stream_position
 from common.text import printable
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ class Fleet:
                 results = replies(pipe)
             for node, entries in zip(batch, results, strict=True):
                 for id, fields in entries or ():
-                    milliseconds, serial = map(int, id.split(b"-"))
+                    milliseconds, serial = stream_position(id)
                     found.append((Place(milliseconds, serial, node), fields))
         return sorted(found, key=lambda pair: pair[0], reverse=True)
 

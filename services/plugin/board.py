@@ -20,6 +20,11 @@ class Board:
         self._claims: deque[Claim] = deque(maxlen=keys.CLAIMS.cap)
         self._notify = notify
 
+    @property
+    def served(self) -> Offer:
+        assert self.offer, "no socket is served before the first offer"
+        return self.offer
+
     def post(self, offer: Offer) -> None:
         with self.changed:
             self.offer = offer

@@ -15,7 +15,7 @@ from common.kube.proto import deviceplugin_pb2 as pb
 from common.model.allocation import Claim
 from services.plugin.board import Board
 from services.plugin.handover import Handover
-from services.plugin.offer import Lot, Offer
+from services.plugin.offer import Lot
 from services.plugin.preference import prefer
 from services.plugin.refusals import portions_of, why_never, why_not_yet
 from services.plugin.steering import Steering
@@ -53,14 +53,9 @@ class Calls:
             **{name: self._board.stopwatch.timed(name, call) for name, call in timed.items()},
         }
 
-    @property
-    def _offer(self) -> Offer:
-        assert self._board.offer, "no socket is served before the first offer"
-        return self._board.offer
-
     def _lots(self) -> list[Lot]:
         """Without those that must wait for a registration that has PreStartContainer on."""
-        lots = self._offer.lots.get(self._resource, {}).values()
+        lots = self._board.served.lots.get(self._resource, {}).values()
         return [lot for lot in lots if self.options.pre_start_required or not lot.cut.may_refuse]
 
     def _list_and_watch(self, request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
@@ -96,7 +91,7 @@ class Calls:
                     available, required, wish.allocation_size
                 )
                 chosen = steered or prefer(
-                    self._offer, self._resource, available, required, wish.allocation_size
+                    self._board.served, self._resource, available, required, wish.allocation_size
                 )
             except Exception:
                 log.exception("no preference for %s; the kubelet chooses", self._resource)
@@ -105,7 +100,7 @@ class Calls:
         return response
 
     def _allocate(self, request: Any, context: grpc.ServicerContext) -> Any:
-        offer, response = self._offer, pb.AllocateResponse()
+        offer, response = self._board.served, pb.AllocateResponse()
         known, inventory = offer.inputs.devices, offer.inputs.inventory
         for container in request.container_requests:
             groups = offer.device_of.group(container.devices_ids)
@@ -129,7 +124,7 @@ class Calls:
         return response
 
     def _pre_start(self, request: Any, context: grpc.ServicerContext) -> Any:
-        offer = self._offer
+        offer = self._board.served
         portions = portions_of(offer, self._resource, offer.device_of.group(request.devices_ids))
         reason = why_never(self._resource, portions)
         for portion in (portion for portion in portions if portion.lot.cut.mps):

@@ -15,7 +15,6 @@ from common.model.device import Device
 from common.model.pods import Choice
 from common.placement.choices import Chosen, read_choice
 from services.plugin.board import Board
-from services.plugin.offer import Offer
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Steering:
         chosen = found and self._chosen(found[1])
         if not (found and chosen and chosen.devices):
             return None
-        uid, offer = found[0], self._offer
+        uid, offer = found[0], self._board.served
         free = offer.device_of.group(sorted(available))
         units = [
             *dict.fromkeys([*required, *(u for id in chosen.devices for u in free.get(id, ()))])
@@ -56,7 +55,7 @@ class Steering:
 
     def devices_for(self, groups: Mapping[str, list[str]]) -> list[Device] | None:
         """For Allocate, from memory. None if the units stand for nothing that could be given."""
-        devices = self._offer.inputs.devices
+        devices = self._board.served.inputs.devices
         if not self._takes_part_of_a_chip(groups):
             return [devices[id] for id in groups]
         units = [unit for own in groups.values() for unit in own]
@@ -69,7 +68,7 @@ class Steering:
         found = self._await(NEWS_SECONDS, lambda: self._holder_of(units))
         if found is None:
             return "its pod cannot be told for certain, so neither can the NPUs that Volcano chose"
-        (uid, choice), groups = found, self._offer.device_of.group(units)
+        (uid, choice), groups = found, self._board.served.device_of.group(units)
         words, chosen = ",".join(choice.chosen.get(self._resource, ())), self._chosen(choice)
         if chosen is None or (chosen.devices and not groups.keys() <= set(chosen.devices)):
             return f"Volcano chose {words}, but the kubelet gave {','.join(groups)}; {START_ANEW}"
@@ -78,13 +77,8 @@ class Steering:
             return f"it has no vNPU for its cores (Volcano chose {words or 'none'}); {START_ANEW}"
         return None
 
-    @property
-    def _offer(self) -> Offer:
-        assert self._board.offer, "no socket is served before the first offer"
-        return self._board.offer
-
     def _chosen(self, choice: Choice) -> Chosen | None:
-        lots = self._offer.lots.get(self._resource, {})
+        lots = self._board.served.lots.get(self._resource, {})
         if any(lot.device.parent for lot in lots.values()):  # Volcano leaves lasting vNPUs to us
             return Chosen(())
         return read_choice(
@@ -99,21 +93,20 @@ class Steering:
             return None
         lacking = [
             (uid, choice)
-            for uid, choice in self._offer.inputs.choices.items()
+            for uid, choice in self._board.served.inputs.choices.items()
             if choice.name in listed
             and sum(
                 len(g.units) for g in listed[choice.name].grants if g.resource == self._resource
             )
             < choice.counts.get(self._resource, 0)
         ]
-        if (
-            len(lacking) > 1
-        ):  # List hides the devices of init containers, and the checkpoint does not
-            lacking = [pair for pair in lacking if pair[0] not in self._checkpoint()] or lacking
+        if len(lacking) > 1:
+            admitted = self._checkpoint()  # it has init containers' devices, which List hides
+            lacking = [pair for pair in lacking if pair[0] not in admitted] or lacking
         return min(lacking, key=lambda pair: pair[1].turn, default=None)
 
     def _holder_of(self, units: Sequence[str]) -> tuple[str, Choice] | None:
-        choices, wanted = self._offer.inputs.choices, frozenset(units)
+        choices, wanted = self._board.served.inputs.choices, frozenset(units)
         uids = [
             uid for uid, held in self._checkpoint().items() if wanted in held and uid in choices
         ]
@@ -128,18 +121,18 @@ class Steering:
         return {uid: [grant.units for grant in grants] for uid, grants in pods.items()}
 
     def _takes_part_of_a_chip(self, groups: Mapping[str, list[str]]) -> bool:
-        lots = self._offer.lots.get(self._resource, {})
+        lots = self._board.served.lots.get(self._resource, {})
         on_demand = [id for id in groups if id in lots and lots[id].cut.on_demand]
         return self._split(on_demand) or any(
             len(groups[id]) < lots[id].cut.units for id in on_demand
         )
 
     def _split(self, devices: Sequence[str]) -> bool:
-        known = self._offer.inputs.devices
+        known = self._board.served.inputs.devices
         return any(id in known and known[id].partitioned for id in devices)
 
     def _lent_to(self, uid: str) -> Device | None:
-        inputs = self._offer.inputs
+        inputs = self._board.served.inputs
         return inputs.devices.get(inputs.applied.lent.get(uid, ""))
 
     def _note(self, units: Sequence[str], part: Device | None) -> None:
