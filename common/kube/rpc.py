@@ -52,14 +52,20 @@ class Client:
         )
 
     def call(self, name: str, request: Any, timeout: float | None) -> Any:
+        return self._stub(name)(request, timeout=timeout)
+
+    def begin(self, name: str, request: Any, timeout: float) -> Any:
+        """A future for the reply. `close` cancels it."""
+        return self._stub(name).future(request, timeout=timeout)
+
+    def _stub(self, name: str) -> Any:
         method = self._service.methods_by_name[name]
         make = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
-        stub: Any = make(
+        return make(
             f"/{self._service.full_name}/{name}",
-            request_serializer=type(request).SerializeToString,
+            request_serializer=GetMessageClass(method.input_type).SerializeToString,
             response_deserializer=GetMessageClass(method.output_type).FromString,
         )
-        return stub(request, timeout=timeout)
 
     def close(self) -> None:
         self._channel.close()

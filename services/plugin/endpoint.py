@@ -56,6 +56,10 @@ class Endpoint:
     def has_pre_start(self) -> bool:
         return self._calls.options.pre_start_required
 
+    @property
+    def _is_listening(self) -> bool:
+        return bool(self._bound) and rpc.socket_identity(self._socket) == self._bound
+
     def nudge(self) -> None:
         self._due.set()
 
@@ -77,12 +81,12 @@ class Endpoint:
 
     def _tend(self) -> float:
         """Do what is due, and return the seconds until the next look."""
-        listening = self._bound and rpc.socket_identity(self._socket) == self._bound
-        if not listening and not self._serve():
+        # In this order: a kubelet removes our socket before it makes its own.
+        now, kubelet = time.monotonic(), rpc.socket_identity(self._kubelet_socket)
+        if not self._is_listening and not self._serve():
             return LAST_PAUSE_SECONDS
         if self.registered:
             return LAST_PAUSE_SECONDS
-        now, kubelet = time.monotonic(), rpc.socket_identity(self._kubelet_socket)
         if kubelet != self._kubelet or now - self._tried_at > 5 * LAST_PAUSE_SECONDS:
             self._kubelet, self._pause, self._not_before = kubelet, FIRST_PAUSE_SECONDS, 0.0
         if kubelet is None:
@@ -91,6 +95,7 @@ class Endpoint:
             return RIVAL_SECONDS
         elif now >= self._not_before:
             self._register()
+            return 0
         return min(POLL_SECONDS, max(self._not_before - now, 0.001) if kubelet else POLL_SECONDS)
 
     def _yields_to_rival(self, kubelet: str, now: float) -> bool:
@@ -134,7 +139,15 @@ class Endpoint:
         )
         client = rpc.Client(self._kubelet_socket, rpc.REGISTRATION)
         try:
-            client.call("Register", request, REGISTER_SECONDS)
+            call = client.begin("Register", request, REGISTER_SECONDS)
+            call.add_done_callback(lambda _: self.nudge())
+            while not call.done():
+                # The kubelet would dial a socket that has gone until the call timed out.
+                if self._stopping or not self._is_listening:
+                    return
+                self._due.wait(POLL_SECONDS)
+                self._due.clear()
+            call.result()
         except grpc.RpcError as error:
             self.trouble = f"cannot register at {self._kubelet_socket}: {rpc.describe(error)}"
             self._not_before = self._tried_at + self._pause

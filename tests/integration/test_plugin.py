@@ -1,10 +1,12 @@
 import json
 import shutil
 import signal
+import threading
 
 import grpc
 import pytest
 
+from common.kube import rpc
 from common.kube.proto import deviceplugin_pb2 as pb
 from tests.support.agent import RESOURCE
 from tests.support.waiting import wait_for, wait_until_equal
@@ -58,6 +60,29 @@ def test_it_registers_again_whatever_ended_the_stream(running):
     for upset in (restart_kubelet, close_stream, reset_kubelet, restart_kubelet):
         upset()
         running.wait_for_healthy(4)
+
+
+def test_a_socket_wiped_during_register_is_served_again_before_that_call_times_out(running):
+    folder, again = running.folder / "kubelet/device-plugins", threading.Event()
+    calls, found = [], []
+
+    def register(request, context):
+        calls.append(context)
+        if len(calls) == 1:
+            (folder / request.endpoint).unlink()
+            again.wait(30)  # as a kubelet does that dials a socket which is not there
+        else:
+            found.append(((folder / request.endpoint).exists(), calls[0].time_remaining() > 0))
+            again.set()
+        return pb.Empty()
+
+    running.kubelet.stop()
+    server = rpc.serve(folder / rpc.KUBELET_SOCKET, rpc.REGISTRATION, {"Register": register})
+    try:
+        wait_for("a second Register", again.is_set)
+    finally:
+        server.stop(None).wait(10)
+    assert found[0] == (True, True)
 
 
 def test_with_redis_frozen_it_starts_from_its_snapshot_and_serves(running):
