@@ -1,6 +1,7 @@
 """Choose well-connected devices in polynomial time."""
 
 import heapq
+import math
 from collections.abc import Mapping, Sequence
 from operator import add
 
@@ -32,12 +33,15 @@ def best_connected(
     bits = [1 << position for position in range(len(names))]
     gains = [sum(row[:fixed]) - degree for row, degree in zip(weights, degrees, strict=True)]
     beam = {sum(bits[:fixed]): (0, gains)}
+    is_complete = math.comb(len(names) - fixed, size - fixed) <= BEAM
     for still_to_add in reversed(range(size - fixed)):
+        # A search that drops no set need reach each only once: by adding devices in rising order.
+        end = len(names) - still_to_add if is_complete else len(names)
         grown = {
-            members | bit: (-(value + gains[device]), members | bit, members, device)
+            (more := members | bits[device]): (-(value + gains[device]), more, members, device)
             for members, (value, gains) in beam.items()
-            for device, bit in enumerate(bits)
-            if not members & bit
+            for device in range(members.bit_length() if is_complete else 0, end)
+            if not members & bits[device]
         }
         best = heapq.nsmallest(BEAM if still_to_add else 1, grown.values())
         beam = {

@@ -40,4 +40,6 @@ class Board:
         return bool(self._claims)
 
     def take_claims(self) -> list[Claim]:
-        return [self._claims.popleft() for _ in range(len(self._claims))]
+        """Of those for the same units, the last says it all. Writing the rest would slow calls."""
+        taken = (self._claims.popleft() for _ in range(len(self._claims)))
+        return list({(claim.resource, claim.units): claim for claim in taken}.values())

@@ -33,11 +33,11 @@ def test_the_whole_api(running):
         request = pb.AllocateRequest(container_requests=[{"devices_ids": units}])
         return plugin.client.call("Allocate", request, 10).container_responses[0]
 
-    for _ in range(2):  # an ID that the ledger has taken is not refused
+    for claims in (1, 2):  # an ID that the ledger has taken is not refused
         reply = allocate(gpus[0])
         assert dict(reply.envs) == {"NVIDIA_VISIBLE_DEVICES": gpus[0]}
+        wait_until_equal(lambda: running.redis.xlen(running.key("claims")), claims)
     assert reply.devices[-1].container_path == "/dev/nvidia2", "by minor number, not by index"
-    wait_until_equal(lambda: running.redis.xlen(running.key("claims")), 2)
     with pytest.raises(grpc.RpcError, match="not a device of this node"):
         allocate("GPU-stranger")
     request = pb.PreStartContainerRequest(devices_ids=gpus)
