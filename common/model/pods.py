@@ -55,3 +55,7 @@ class ApiPod(Record, frozen=True):
     resources: frozenset[str] = frozenset()
     choice: Choice | None = None
     fragile: bool = False  # half started, or restarted: a new kubelet may miss a container
+
+    @property
+    def is_running(self) -> bool:
+        return not (self.pending or self.terminating or self.finished or self.deleted)

@@ -22,7 +22,8 @@ from common.store.node import NodeStore
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-TICK_SECONDS = 2.0  # also how soon a wiped Redis is whole again
+TICK_SECONDS = 2.0  # also how soon a wipe of Redis is found, which wakes every service
+REST_SECONDS = 4.0  # for a step that awaits nothing of which it would not be told
 RETRY_SECONDS = 0.5
 STARTUP_SECONDS = 2.0  # Redis may be starting beside us
 
@@ -87,7 +88,7 @@ class Service:
     ) -> None:
         """Run `step` for ever: when a followed key changes, when woken, and at every tick.
 
-        A step that wants to run sooner than the next tick returns the seconds to wait.
+        A step that wants another pause returns its seconds, up to REST_SECONDS.
         """
         changes.follow(self.store, follow, self.wake)
         may_refuse = self.pulse.first
@@ -106,7 +107,7 @@ class Service:
                 self._note_store(str(error))
                 pause = RETRY_SECONDS
             self.was_woken = self._wake.wait(
-                TICK_SECONDS if pause is None else min(pause, TICK_SECONDS)
+                TICK_SECONDS if pause is None else min(pause, REST_SECONDS)
             )
 
     def flush(self) -> None:

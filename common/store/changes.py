@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from common.store.connection import StoreUnavailable
-from common.store.keys import Key, Stream
+from common.store.keys import SCHEMA, Key, Stream, full_name
 from common.store.node import NodeStore
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,8 @@ LAST_RETRY_SECONDS = 0.5
 def follow(
     store: NodeStore, followed: Sequence[Key[Any] | Stream[Any]], notify: Callable[[], None]
 ) -> None:
-    """From a new thread, call `notify` after each change and each time Redis comes or goes."""
-    channels = [store.name(key) for key in followed]
+    """From a new thread, call `notify` after each change or wipe, and as Redis comes or goes."""
+    channels = [full_name(store.node, SCHEMA), *map(store.name, followed)]
     threading.Thread(target=_listen, args=(store, channels, notify), daemon=True).start()
 
 

@@ -57,7 +57,8 @@ class NodeStore:
         with self.server.guarded() as client:
             pipe = client.pipeline()
             if not has_schema:
-                pipe.setnx(keys.full_name(self.node, keys.SCHEMA), keys.SCHEMA_VERSION)
+                schema = keys.full_name(self.node, keys.SCHEMA)
+                pipe.setnx(schema, keys.SCHEMA_VERSION).publish(schema, "")
             for key, raw in contents:
                 if (raw or None) != (present.raw[key] or None):
                     queue_write(pipe, self.node, key, raw)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import logging
+import ssl
 
 from common import VERSION
 from common.config.settings import Settings
@@ -40,6 +41,8 @@ def _redis_child(settings: Settings) -> Child:
 
 
 def _share_memory_with_children() -> None:
+    # OpenSSL builds its tables with the first context. Built here, they are shared.
+    ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # The collector writes to every object that it visits, which would copy their pages.
     gc.freeze()
     gc.enable()

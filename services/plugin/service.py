@@ -11,7 +11,7 @@ from common.errors import UserError
 from common.hardware.detect import find_host
 from common.model.advertised import Advertised, ResourceCount
 from common.model.allocation import Claim
-from common.process.service import Service
+from common.process.service import REST_SECONDS, Service
 from common.statefile import StateFile
 from common.store import keys
 from common.store.node import View
@@ -78,7 +78,9 @@ class Plugin:
         self._service.problem("kubelet", "; ".join(sorted(filter(None, troubles))) or None)
         if self._board.is_collecting:
             return BURST_SECONDS
-        return 0 if self._board.has_claims else None
+        if self._board.has_claims:
+            return 0
+        return None if troubles or self._uses_mps else REST_SECONDS
 
     def _follow_inputs(self) -> None:
         view, boot = self._service.store.read(*INPUT_KEYS), self._host.boot_id()
@@ -92,12 +94,14 @@ class Plugin:
             self._board.post(build_offer(inputs, boot, self._service.settings.volcano))
             self.sockets.follow_offer()
 
+    @property
+    def _uses_mps(self) -> bool:
+        offer = self._board.offer
+        return bool(offer and any(e.cut.mps for e in offer.inputs.applied.assignments.values()))
+
     def _mps_is_silent(self) -> bool:
         """Its daemons end with its pod, and then no one is left to say so."""
-        offer = self._board.offer
-        if not (
-            offer and any(entry.cut.mps for entry in offer.inputs.applied.assignments.values())
-        ):
+        if not self._uses_mps:
             return False
         report = self._service.store.read(keys.SERVICES)[keys.SERVICES].get("mps")
         return report is not None and not report.is_live(time.monotonic())

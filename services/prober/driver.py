@@ -195,9 +195,14 @@ class DriverWatch:
             self._notify_if_new(before, now)
 
     def _card_seen(self, before: Card | DriverError | None, now: Card | DriverError) -> None:
-        # New readings alone can wait for the next tick.
         if isinstance(before, Card) and isinstance(now, Card):
-            if replace(before, readings={}) != replace(now, readings={}):
+            if _urgent_part(before) != _urgent_part(now):
                 self._notify()
         else:
             self._notify_if_new(before, now)
+
+
+def _urgent_part(card: Card) -> object:
+    """Of its readings, all but who runs on it can wait for the loop's next round."""
+    pids = {id: [p.pid for p in found.processes or ()] for id, found in card.readings.items()}
+    return replace(card, readings={}), pids

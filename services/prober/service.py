@@ -11,7 +11,7 @@ from common.health.rulebook import Rulebook
 from common.model.device import Epoch, Inventory
 from common.model.holds import Holds
 from common.model.record import utc_now
-from common.process.service import FreshProcessNeeded, Service
+from common.process.service import REST_SECONDS, FreshProcessNeeded, Service
 from common.statefile import StateFile
 from common.store import keys
 from services.prober.assessment import take_remedies, update
@@ -74,9 +74,9 @@ class Prober:
         if self._drivers and is_opening and not waited:
             return 0.1
         self._publish(sighting)
-        return (
-            0.02 if self._drivers and sighting.cards and self._recut != self._wanted_recut else None
-        )
+        if self._drivers and sighting.cards and self._recut != self._wanted_recut:
+            return 0.02
+        return REST_SECONDS if sighting.answered and self._survey.is_untroubled else None
 
     @property
     def _wanted_recut(self) -> float:

@@ -62,6 +62,13 @@ class Survey(Record, frozen=True):
     switch_history: History = History()
     switch: Health | None = None
 
+    @property
+    def is_untroubled(self) -> bool:
+        """Then no verdict depends on the passing of time."""
+        histories = *self.histories.values(), *self.networks.values(), self.switch_history
+        is_healthy = all(health.state == "healthy" for health in self.health().values())
+        return is_healthy and not self.absent and not any(history.cases for history in histories)
+
     def devices(self) -> dict[str, Device]:
         every = (device for card in self.cards.values() for device in card.devices)
         return {device.id: device for device in sorted(every, key=lambda d: d.position)}

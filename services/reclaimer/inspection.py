@@ -28,6 +28,11 @@ class Inspection:
         # Only a device that we once saw can have vanished: another plugin's unit IDs name none.
         self._once_seen: set[str] = set()
 
+    @property
+    def is_waiting(self) -> bool:
+        """For something that it has found to last, or to end."""
+        return self.leftovers.has_suspects or self._rescue.has_cases
+
     def follow(
         self,
         view: View,

@@ -9,7 +9,7 @@ from common.model.readings import DeviceProcess, Readings
 from common.process.service import Service
 from services.reclaimer.evidence import Sight
 
-PATIENCE_SECONDS = 10.0  # a reading can be 7 s old, and a container outlives a forced delete by 2 s
+PATIENCE_SECONDS = 10.0  # a reading can be 5 s old, and a container outlives a forced delete by 2 s
 KEPT_OWNERS = 500
 MOST = 100
 
@@ -20,6 +20,10 @@ class Leftovers:
         self._service = service
         self._owners: dict[tuple[str, str], PodName] = {}  # by UID and device, past ones too
         self._since: dict[tuple[str, int], float] = {}
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._since)
 
     def follow(
         self,

@@ -38,6 +38,13 @@ class Ledger:
         units = self.doubtful_units.union(*(claim.units for claim, _ in self.claims))
         return {*map(UnitOwners(known), units), *(a.device for a in self.allocations.values())}
 
+    def is_settled(self, sight: Sight) -> bool:
+        """Whether all that is in use belongs to running pods, of whose end the API will tell."""
+        if sight.listing is None or self.claims or self.doubtful_units:
+            return False
+        pods = (sight.api_pods.get(entry.pod_uid or "") for entry in self.allocations.values())
+        return all(pod and pod.is_running and pod.name in sight.listing.pods for pod in pods)
+
 
 class Holding(NamedTuple):
     pod: PodName

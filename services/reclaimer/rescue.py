@@ -34,6 +34,10 @@ class Rescue:
         )
         self._evicting: threading.Thread | None = None
 
+    @property
+    def has_cases(self) -> bool:
+        return bool(self._cases)
+
     def follow(self, findings: Iterable[Finding], can_serve: bool) -> None:
         now, found = time.monotonic(), {(f.uid, f.kind): f for f in findings}
         self._cases = {key: self._cases.get(key, _Case(now)) for key in found}

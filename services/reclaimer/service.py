@@ -17,7 +17,7 @@ from common.model.pods import Choice, PodName
 from common.model.pools import Applied
 from common.model.record import utc_now
 from common.model.units import UnitOwners
-from common.process.service import Service
+from common.process.service import REST_SECONDS, Service
 from common.store import keys
 from common.store.node import View
 from services.reclaimer.confirm import confirmed, shown_since
@@ -98,7 +98,8 @@ class Reclaimer:
             keys.LABELS.holding(labels),
             keys.CHOICES.holding(self._choices(allocations)),
         )
-        self._service.warning("api", self._api_trouble())
+        api_trouble = self._api_trouble()
+        self._service.warning("api", api_trouble)
 
         fresh_claim = any(sight.now - since < POLL_SECONDS for _, since in self._ledger.claims)
         unconfirmed = len(state.confirmed_holds) < len(advertised.holds)
@@ -106,6 +107,8 @@ class Reclaimer:
         nameless = any(not a.pod_uid for k, a in allocations.items() if k not in ledger.allocations)
         if sight.listing and (fresh_claim or unconfirmed or nameless):
             return EAGER_SECONDS
+        if self._ledger.is_settled(sight) and not (self._inspection.is_waiting or api_trouble):
+            return REST_SECONDS
         return POLL_SECONDS if state.busy else None
 
     def _choices(self, allocations: Mapping[str, Allocation]) -> dict[str, Choice] | None:
