@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT = 1
+KEPT_COPIES = 5  # of each damaged file
 
 
 class _Envelope(msgspec.Struct):
@@ -42,6 +44,9 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o644, synced: bool
 
 def set_aside(path: Path) -> Path:
     """Keep a damaged file or folder under a new name, for whoever asks what happened."""
+    earlier = sorted(path.parent.glob(f"{path.name}.corrupt-*"), reverse=True)
+    for old in earlier[KEPT_COPIES - 1 :]:
+        shutil.rmtree(old) if old.is_dir() else old.unlink()
     return path.rename(path.with_name(f"{path.name}.corrupt-{time.time_ns()}"))
 
 

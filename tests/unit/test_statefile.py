@@ -26,3 +26,14 @@ def test_a_newer_file_is_refused_and_left(tmp_path):
     with pytest.raises(NewerFormat):
         StateFile(tmp_path / "a.json", Trouble).load()
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_only_the_last_five_damaged_copies_are_kept(tmp_path):
+    (tmp_path / "b.json.corrupt-1").write_text("another file's")
+    (tmp_path / "a.json.corrupt-1/inside").mkdir(parents=True)
+    file = StateFile(tmp_path / "a.json", Trouble)
+    for number in range(7):
+        file.path.write_text(f"damage {number}")
+        file.load()
+    kept = sorted(path.read_text() for path in tmp_path.iterdir())
+    assert kept == ["another file's", *(f"damage {number}" for number in range(2, 7))]
