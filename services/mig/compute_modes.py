@@ -5,11 +5,10 @@ In any other mode, a client that misses the daemon runs on the GPU with no limit
 
 import threading
 import time
-from contextlib import closing
 
 from msgspec.structs import replace
 
-from services.mig.cutter import Cutter, CutterLost, SetModes
+from services.mig.cutter import SetModes
 from services.mig.desk import Desk, Scene
 from services.mig.state import WorkerState
 
@@ -83,15 +82,8 @@ class ComputeModes:
         return True
 
     def _set(self, modes: dict[str, bool]) -> None:
-        desk = self._desk
-        with desk.cutting, closing(Cutter(desk.service.settings)) as cutter:
-            try:
-                trouble = cutter.run(
-                    SetModes(modes), desk.known_scene.devices, lambda step: None
-                ).reason
-            except CutterLost as loss:
-                trouble = str(loss)
+        trouble = self._desk.cut(SetModes(modes))
         self._failure = f"its compute mode cannot be set: {trouble}" if trouble else None
         self._retry_at = time.monotonic() + self._pause
         self._pause = min(self._pause * 2, LAST_RETRY_SECONDS) if trouble else FIRST_RETRY_SECONDS
-        desk.ask_prober_to_look()
+        self._desk.ask_prober_to_look()

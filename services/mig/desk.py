@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from common.model.partition import Partitioning
 from common.model.record import utc_now
 from common.process.service import Service
 from services.mig import journal
+from services.mig.cutter import Cutter, CutterLost, Work
 from services.mig.rivals import Rivals
 from services.mig.state import WorkerState, state_file
 
@@ -75,6 +77,14 @@ class Desk:
 
     def rival(self) -> str | None:
         return self.rivals.find(self.resources)
+
+    def cut(self, work: Work) -> str | None:
+        """Do work that is no order, and so shows no steps. Return why it failed, if it did."""
+        with self.cutting, closing(Cutter(self.service.settings)) as cutter:
+            try:
+                return cutter.run(work, self.known_scene.devices, lambda step: None).reason
+            except CutterLost as loss:
+                return str(loss)
 
     def ask_prober_to_look(self) -> None:
         self.recut = time.monotonic()

@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from common.model.partition import Partitioning
 from common.model.pods import Choice
 from common.placement import vnpu
 from common.placement.choices import read_choice
-from services.mig.cutter import Cutter, CutterLost, SetLayouts
+from services.mig.cutter import SetLayouts
 from services.mig.desk import Desk, Scene
 from services.mig.layouts.records import Change
 
@@ -53,13 +52,8 @@ class Lender:
     def _cut(self, changes: Mapping[str, Change]) -> None:
         desk, failures = self._desk, []
         for id, change in changes.items():  # one by one, so that one refusal holds up no other
-            with desk.cutting, closing(Cutter(desk.service.settings)) as cutter:
-                try:
-                    work = SetLayouts({id: change}, None)
-                    reason = cutter.run(work, desk.known_scene.devices, lambda step: None).reason
-                except CutterLost as loss:
-                    reason = str(loss)
-            failures += [f"cannot recut {desk.known_scene.name_of(id)}: {reason}"] if reason else []
+            if reason := desk.cut(SetLayouts({id: change}, None)):
+                failures.append(f"cannot recut {desk.known_scene.name_of(id)}: {reason}")
         desk.service.warning("vnpu", "; ".join(failures) or None)
         self._not_before = time.monotonic() + RETRY_SECONDS * bool(failures)
         desk.ask_prober_to_look()

@@ -48,3 +48,12 @@ class MigState(Record, frozen=True):
     def in_hand(self) -> set[str]:
         """GPUs that an order is about, or whose change the prober has yet to see."""
         return {*self.unread, *(gpu for task in self.tasks.values() for gpu in task.wishes)}
+
+    def settling(self) -> set[str]:
+        """Likewise, without those for which an admin's job only waits.
+
+        That job must not keep back the instances that it would spare.
+        """
+        tasks = self.tasks.values()
+        own = (id for task in tasks for id, wish in task.wishes.items() if wish.source != "job")
+        return {*self.unread, *own, *(id for task in tasks for id in task.changes)}

@@ -152,11 +152,8 @@ class Upkeep:
         mig, first_tries = desk.state.mig, {}
         may_guess = self._labels_known or now - self._started > LABELS_SECONDS
         unsettled = [gpu for gpu in gpus if mig.settled.get(gpu.gpu) != epoch]
-        # An admin's job that only waits must not keep back the instances that it would spare.
-        tasks = mig.tasks.values()
-        in_hand = {*mig.unread, *(id for task in tasks for id in task.changes)}
-        in_hand |= {id for task in tasks for id, w in task.wishes.items() if w.source != "job"}
-        for gpu in (gpu for gpu in unsettled if gpu.gpu not in in_hand):
+        settling = mig.settling()
+        for gpu in (gpu for gpu in unsettled if gpu.gpu not in settling):
             if gpu.gpu not in mig.desired and not may_guess:
                 continue
             desired = mig.desired.get(gpu.gpu) or self._first_wish(gpu)
