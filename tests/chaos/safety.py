@@ -12,12 +12,14 @@ from tests.chaos.kubelet_log import denials
 from tests.chaos.workload import EXCLUSIVE
 
 LOOK_SECONDS = 0.1
+FORCED_SECONDS = 2.0  # that the kubelet lets a container live after a forced delete
 LIST_SECONDS = 0.5  # for a plugin that is up to give a new kubelet its list
 
 
 class Safety:
     def __init__(self, node, workload, admin, patience):
         self._list_seconds = LIST_SECONDS * patience
+        self._forced_seconds = FORCED_SECONDS * patience
         self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
         self._node, self._workload, self._admin = node, workload, admin
         self._running, self._gpus_of = set(), defaultdict(set)
@@ -75,7 +77,7 @@ class Safety:
         denied = denials(self._node.folder / "k/log/kubelet.log")
         for (rule, containers), (first, last) in suspicions.items():
             names = {one.pod for one in containers}
-            if names & self._workload.forced:
+            if names & self._workload.forced and last - first <= self._forced_seconds:
                 self.longest_overlap = max(self.longest_overlap, last - first + LOOK_SECONDS)
                 self.apart[f"{rule} after a forced delete"] += 1
             elif names & denied.keys():  # that pod's death is judged below
