@@ -23,7 +23,7 @@ web-test: redis ## Tests in Chromium and with Prometheus; needs root to install 
 e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install
 	tests/e2e/build-image
-	$(BIN)/pytest -v --durations=5 -n 4 --dist loadfile tests/e2e
+	$(BIN)/pytest -v --durations=5 -n 4 --dist loadfile --no-loadscope-reorder tests/e2e
 
 chaos: redis ## Random faults on a real Kubernetes; needs root
 	tests/e2e/cluster install

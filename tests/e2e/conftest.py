@@ -7,6 +7,11 @@ import pytest
 from tests.support.cluster import Cluster, ClusterAgent
 
 
+def pytest_collection_modifyitems(items):
+    # It takes by far the longest, so it starts first.
+    items.sort(key=lambda item: item.path.name != "test_mig_under_churn.py")
+
+
 @pytest.fixture(scope="module")
 def cluster():
     folder = Path(tempfile.mkdtemp(prefix="mgpu-e2e", dir="/tmp"))
