@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import fault, footprint, moments
 from tests.support.agent import MICROGPU, clean_environment, free_port
 
-ROUNDS = 5  # the two take turns, so that a busy moment weighs on both
+ROUNDS = 15  # the two take turns, so that a busy moment weighs on both
 MODELS = ("a100-40gb", "v100-32gb", "rtx3090")  # a switch, a mesh, and pairs
 CALLS_ONLY = ["--starts=1", "--restarts=0", "--idle-seconds=0"]
 
@@ -56,8 +56,8 @@ def main():
     faults, raw_faults = fault.measure()
     revivals, commands = moments.revivals(), moments.commands()
     preferences = {model: moments.preferences(model) for model in MODELS}
-    print("a minute of idling in a real cluster", file=sys.stderr)
-    memory, cpu = map(sum, zip(*footprint.measure().values(), strict=True))
+    print("two minutes of idling in a real cluster", file=sys.stderr)
+    footprints = footprint.measure()
 
     print(f"\n{os.cpu_count()} cores, Python {sys.version.split()[0]}")
     show("MEASURE", "RESULT", "GOAL")
@@ -78,8 +78,10 @@ def main():
     show("start to first list", f"p50 {whole['start_to_first_list']['p50_ms']:.0f} ms", "1000 ms")
     show("fault to the kubelet's stream", spread(faults), "20 ms")
     show("  the raw driver", spread(raw_faults))
-    show("memory, with Redis and an API server", f"{memory:.1f} MiB PSS", "128 MiB")
-    show("idle CPU", f"{cpu:.2f}% of a core", "1%")
+    for load, by_process in footprints.items():
+        memory, cpu = footprint.total(by_process)
+        show(f"memory of the agent and Redis, {load}", f"{memory:.1f} MiB PSS", "128 MiB")
+        show(f"idle CPU, {load}", f"{cpu:.2f}% of a core", "1%")
     show("microgpu --help", spread(commands["--help"]), "150 ms")
     show("microgpu status", spread(commands["status"]), "400 ms")
     show("  Python alone", spread(commands["python"]))

@@ -4,7 +4,8 @@ import time
 
 from benchmarks.stage import cluster_node
 from common.kube.credentials import SERVICE_ACCOUNT
-from tests.support.waiting import wait_for
+from tests.support.cluster import container
+from tests.support.waiting import wait_for, wait_until_equal
 
 SETTLE_SECONDS, IDLE_SECONDS = 10, 40
 
@@ -31,29 +32,37 @@ def give_service_account(agent, cluster):
     }
 
 
-def measure():
+def idle(processes):
     """By process: its PSS in MiB, and its percent of a core."""
+    time.sleep(SETTLE_SECONDS)
+    before = list(map(cpu_seconds, processes))
+    time.sleep(IDLE_SECONDS)
+    return {
+        process.name(): (
+            process.memory_full_info().pss / 2**20,
+            100 * (cpu_seconds(process) - used) / IDLE_SECONDS,
+        )
+        for process, used in zip(processes, before, strict=True)
+    }
+
+
+def measure():
     with cluster_node() as (agent, cluster):
         give_service_account(agent, cluster)
         agent.start()
         wait_for("its labels", lambda: "gpu.product" in str(cluster.get("node", "node1")))
-        time.sleep(SETTLE_SECONDS)
         processes = [agent.supervisor(), *agent.children()]
-        before = list(map(cpu_seconds, processes))
-        time.sleep(IDLE_SECONDS)
-        return {
-            process.name(): (
-                process.memory_full_info().pss / 2**20,
-                100 * (cpu_seconds(process) - used) / IDLE_SECONDS,
-            )
-            for process, used in zip(processes, before, strict=True)
-        }
+        empty = idle(processes)
+        cluster.deploy("busy", container(), replicas=8)
+        wait_until_equal(cluster.phases, {"Running": 8}, 90)
+        return {"no pods": empty, "8 pods": idle(processes)}
+
+
+def total(by_process):
+    return tuple(map(sum, zip(*by_process.values(), strict=True)))
 
 
 if __name__ == "__main__":
-    found = measure()
-    for name, (mib, percent) in (
-        *found.items(),
-        ("all", map(sum, zip(*found.values(), strict=True))),
-    ):
-        print(f"{name:16}{mib:6.1f} MiB{percent:6.2f}%")
+    for load, found in measure().items():
+        for name, (mib, percent) in (*found.items(), (f"all, {load}", total(found))):
+            print(f"{name:16}{mib:6.1f} MiB{percent:6.2f}%")

@@ -58,7 +58,8 @@ class NodeStore:
             pipe = client.pipeline()
             if not has_schema:
                 schema = keys.full_name(self.node, keys.SCHEMA)
-                pipe.setnx(schema, keys.SCHEMA_VERSION).publish(schema, "")
+                pipe.setnx(schema, keys.SCHEMA_VERSION)
+                pipe.publish(schema, "")
             for key, raw in contents:
                 if (raw or None) != (present.raw[key] or None):
                     queue_write(pipe, self.node, key, raw)

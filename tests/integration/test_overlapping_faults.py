@@ -1,12 +1,13 @@
 """What `make chaos` has found, each without the luck that it needed."""
 
 import os
+import threading
 
 import pytest
 
 from common.hardware.simulator.machine import Machine
 from common.model.event import Event
-from common.store import keys, mirror
+from common.store import changes, keys, mirror
 from common.store.connection import Server
 from common.store.node import NodeStore
 from tests.support.agent import RESOURCE
@@ -24,6 +25,14 @@ def stores(running, cluster_redis):
     yield [NodeStore(server, running.name) for server in servers]
     for server in servers:
         server.close()
+
+
+def test_whoever_finds_a_wipe_wakes_those_that_follow_other_keys(running, stores):
+    woken = threading.Semaphore(0)
+    changes.follow(stores[0], [], woken.release)
+    assert woken.acquire(timeout=30), "for its subscription"
+    running.redis.flushall()
+    assert woken.acquire(timeout=30)
 
 
 def lose_worker_file(node):

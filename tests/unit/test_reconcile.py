@@ -84,3 +84,18 @@ def test_a_hold_is_confirmed_once_the_kubelet_has_shown_it_for_a_while():
     assert (confirmed(shown, 1.1), confirmed(shown, 1.5)) == ((), ("hold",))
     blind = shown_since({}, sent, None, 1)
     assert (confirmed(blind, 1.5), confirmed(blind, 4)) == ((), ("hold",))
+
+
+def test_the_kubelet_may_be_asked_less_only_while_the_api_shows_every_holder_running():
+    def is_settled(*sights):
+        return after(*sights).is_settled(sights[-1])
+
+    known = replace(RUNNING, api_pods={"u1": ApiPod(POD)})
+    assert is_settled(known)
+    assert is_settled(replace(EMPTY, checkpoint={}))
+    assert not is_settled(RUNNING)
+    for change in ("pending", "terminating", "finished", "deleted"):
+        assert not is_settled(replace(RUNNING, api_pods={"u1": ApiPod(POD, **{change: True})}))
+    assert not is_settled(known, replace(known, listing=None))
+    assert not is_settled(known, replace(known, listing=Listing("k2", {})))
+    assert not is_settled(replace(known, claims=(Claim("r", ("GPU-3",), NOW),)))
