@@ -59,6 +59,7 @@ class LedgerState(Record, frozen=True):
     # By device under MPS: the first unit of each container, in order of arrival.
     mps_clients: dict[str, tuple[str, ...]] = {}
     leftovers: tuple[Leftover, ...] = ()
+    redis_run: str = ""  # the run of Redis that it was written to
 
     def speaks_for(self, epoch: Epoch, devices: Set[str]) -> bool:
         return self.epoch == epoch and devices <= set(self.searched)

@@ -121,6 +121,7 @@ class Inventory(Record, frozen=True):
     other_runtimes: dict[str, Runtime] = {}  # by vendor
     fittings: dict[str, Fitting] = {}
     switch: Health | None = None  # of the node's interconnect, if it has one that tells
+    redis_run: str = ""  # the run of Redis that it was written to
 
     def runtime_of(self, vendor: str) -> Runtime:
         return self.other_runtimes.get(vendor, self.runtime)

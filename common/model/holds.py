@@ -25,6 +25,7 @@ class Holds(Record, frozen=True):
     lease: str | None = None  # while set, the prober keeps the driver's library closed
     recut: float = 0.0  # when the hardware last changed, on that clock; the prober looks at once
     remedies: tuple[Remedy, ...] = ()  # until the prober has taken them in
+    redis_run: str = ""  # the run of Redis that it was written to
 
     def is_news(self, known: "Holds | None", boot: str) -> bool:
         older = known and known.boot == boot and self.changed < known.changed

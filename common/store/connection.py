@@ -1,5 +1,7 @@
 """Connections that fail fast, and errors that never show a password."""
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +15,8 @@ from common.config.limits import require_socket_path
 from common.config.passwords import read_password
 from common.config.settings import Settings
 from common.errors import UserError
+
+log = logging.getLogger(__name__)
 
 NODE_SECONDS = 1.0
 CLUSTER_SECONDS = 3.0
@@ -51,9 +55,11 @@ class Server:
         flag: str,
         timeout: float = NODE_SECONDS,
         password_file: Path | None = None,
+        learns_run: bool = False,
     ) -> None:
         options = _parse(url, flag)
         self.flag = flag
+        self.run = ""  # differs each time the server starts; known once a command has been answered
         self.address: str = options.get("path") or f"{options['host']}:{options.get('port', 6379)}"
         self.database = self.address, options.get("db", 0)
         if password_file:
@@ -65,6 +71,7 @@ class Server:
             "socket_connect_timeout": timeout,
             "retry": Retry(NoBackoff(), 0),  # our loops retry, and stay responsive meanwhile
             "protocol": 2,
+            "redis_connect_func": self._greet if learns_run else None,
         }
         try:
             pool = redis.ConnectionPool(**(defaults | options))
@@ -72,6 +79,16 @@ class Server:
         except (TypeError, ValueError, redis.RedisError) as error:
             raise UserError(f"{flag} has an option after its ? that is wrong; remove it") from error
         self.client = redis.Redis(connection_pool=pool)
+
+    def _greet(self, connection: Any) -> None:
+        connection.on_connect()
+        connection.send_command("INFO", "server")
+        try:
+            found = re.search(rb"^run_id:(\w+)", connection.read_response(), re.MULTILINE)
+        except redis.ResponseError as error:  # an operator's own server may forbid it
+            log.debug("Redis at %s does not tell its run: %s", self.address, error)
+            found = None
+        self.run = found[1].decode() if found else ""
 
     @contextmanager
     def guarded(self) -> Iterator[redis.Redis]:
@@ -95,7 +112,8 @@ class Server:
 
 def node_server(settings: Settings, timeout: float = NODE_SECONDS) -> Server:
     flag = "--redis-url (REDIS_URL)" if settings.redis_url else "--state-dir"
-    return Server(settings.node_redis_url, flag, timeout, settings.redis_password_file)
+    url, password_file = settings.node_redis_url, settings.redis_password_file
+    return Server(url, flag, timeout, password_file, learns_run=True)
 
 
 def cluster_server(settings: Settings, timeout: float = CLUSTER_SECONDS) -> Server | None:

@@ -149,5 +149,7 @@ LABELS = Value("labels", dict[str, str])
 ANNOUNCED = Value("announced", str)  # the last event that was sent to Kubernetes
 SERVICES = Table("services", ServiceReport)  # each service writes its own field
 
+STAMPED: tuple[Key[Any], ...] = (INVENTORY, HOLDS, LEDGER)  # each has a field `redis_run`
+
 # Only in the cluster Redis.
 DIGESTS = Value("digests", dict[str, str])

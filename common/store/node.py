@@ -47,6 +47,22 @@ class NodeStore:
     def read(self, *wanted: Key[Any]) -> View:
         return self._read(wanted)[1]
 
+    def read_current(self, *wanted: Key[Any]) -> View:
+        """For those that act on what they read. Records that may be outdated read as absent.
+
+        A Redis that lost the end of its file starts with old records, and cannot tell. So those on
+        which the others depend count only once their writers have stamped them with its new run.
+        """
+        view = self.read(*wanted)
+        outdated = [
+            key
+            for key in keys.STAMPED
+            if key in wanted
+            and (found := view[key])
+            and found.redis_run not in ("", self.server.run)
+        ]
+        return View({**view.raw, **dict.fromkeys(outdated)}) if outdated else view
+
     def publish(self, *contents: Content) -> None:
         """Make the keys hold these contents, all at once, and announce those that changed.
 

@@ -88,7 +88,7 @@ class Worker:
     def step(self) -> float | None:
         if self._desk.is_new:
             self._take_back()
-        view = self._service.store.read(*INPUT_KEYS)
+        view = self._service.store.read_current(*INPUT_KEYS)
         scene = self._scene(view)
         if scene is None:
             return None
@@ -194,6 +194,7 @@ class Worker:
             state.lease if all_held else None,
             self._desk.recut,
             state.remedies,
+            self._service.store.server.run,
         )
         if old is None or replace(old, changed=holds.changed) != holds:
             self._holds = holds

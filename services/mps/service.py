@@ -59,7 +59,7 @@ class Keeper:
         self._service.store.publish(keys.MPS.holding(MpsState(boot, serving, troubles)))
 
     def _follow_inputs(self, boot: str) -> None:
-        view = self._service.store.read(*INPUT_KEYS)
+        view = self._service.store.read_current(*INPUT_KEYS)
         inventory, applied = view[keys.INVENTORY], view[keys.APPLIED]
         devices, holds, ledger = view[keys.DEVICES], view[keys.HOLDS], view[keys.LEDGER]
         # An absent key is a wipe, and no news.

@@ -83,7 +83,7 @@ class Plugin:
         return None if troubles or self._uses_mps else REST_SECONDS
 
     def _follow_inputs(self) -> None:
-        view, boot = self._service.store.read(*INPUT_KEYS), self._host.boot_id()
+        view, boot = self._service.store.read_current(*INPUT_KEYS), self._host.boot_id()
         seen = view, boot, self._mps_is_silent()
         if seen == self._seen:
             return

@@ -92,7 +92,7 @@ class Prober:
         )
 
     def _follow_worker(self) -> None:
-        view = self._service.store.read(keys.HOLDS, keys.APPLIED)
+        view = self._service.store.read_current(keys.HOLDS, keys.APPLIED)
         holds, applied = view[keys.HOLDS], view[keys.APPLIED]
         if applied:
             self._survey = replace(self._survey, rule_changes=applied.health_rules)
@@ -149,6 +149,7 @@ class Prober:
             remedies=survey.remedies,
             nodes={id: nodes for card in survey.cards.values() for id, nodes in card.nodes.items()},
             links=survey.links,
+            redis_run=self._service.store.server.run,
         )
         inventory = replace(
             inventory, unprepared=self._setup.keep(devices, inventory, self._versions())

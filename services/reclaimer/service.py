@@ -69,7 +69,7 @@ class Reclaimer:
         store = self._service.store
         ledger = self._ledger or self._stored_ledger()
         # The order matters: each source is read after those whose news it must already hold.
-        view = store.read(*INPUT_KEYS, keys.READINGS)
+        view = store.read_current(*INPUT_KEYS, keys.READINGS)
         claims, self._cursor = store.entries(keys.CLAIMS, self._cursor)
         advertised = view[keys.ADVERTISED] or Advertised()
         self._follow_scope(view, advertised)
@@ -90,6 +90,7 @@ class Reclaimer:
             confirmed_holds=confirmed(self._shown_holds, sight.now),
             mps_clients=mps_clients(allocations.values(), self._applied),
             leftovers=self._inspection.leftovers.found,
+            redis_run=store.server.run,
         )
         labels = self._labels.labels if self._labels else None
         store.publish(

@@ -1,6 +1,7 @@
 """What `make chaos` has found, each without the luck that it needed."""
 
 import os
+import shutil
 import threading
 
 import pytest
@@ -68,6 +69,37 @@ def test_streams_are_followed_after_a_wipe_and_a_clock_set_back(stores, running,
     assert late in source.entries(keys.EVENTS, cursor)[0]
     mirror.copy_node(source, target, in_full=False)
     assert len(cluster_redis.keys(source.node).events("Late")) == 1
+
+
+@pytest.mark.parametrize(
+    ("writer", "withdraw"),
+    [("prober", ("sim", "fault", 1, "--xid=48")), ("mig", ("cordon", "node1", 1))],
+)
+def test_a_redis_that_starts_with_old_records_brings_no_gpu_back(running, writer, withdraw):
+    def report():
+        return running.table("services")["plugin"]
+
+    data, old = running.state_dir / "redis", running.folder / "old"
+    shutil.copytree(data, old)
+    running.cli(*withdraw)
+    running.wait_for_healthy(3)
+    others, plugin = set(running.healthy()), running.child("plugin")
+
+    stalled = running.child(writer)
+    for process in (stalled, plugin):
+        process.suspend()
+    shutil.rmtree(data)
+    old.rename(data)
+    (running.state_dir / "plugin.json").unlink()
+    running.kill("redis")
+    running.kubelet.ever_offered.clear()
+    plugin.kill()
+    first = wait_for("a new plugin", lambda: report()["pid"] != plugin.pid and report())
+    wait_for("its next report, by when it would have sent a list", lambda: report() != first)
+    stalled.resume()
+
+    running.wait_for_healthy(3)
+    assert running.kubelet.ever_offered == others
 
 
 def test_our_compute_mode_is_put_back_after_the_state_file_was_lost(node):
