@@ -8,11 +8,12 @@ class Request(Record, frozen=True):
     """Of one resource."""
 
     lasting: tuple[int, ...]  # by containers and sidecars
-    init: int = 0  # the most that one plain init container asks for
+    init: int = 0  # by the plain init container during which the pod has the most
+    sidecars_before: int = 0  # how many of `lasting` run beside that one
 
     @property
     def total(self) -> int:
-        return max(sum(self.lasting), self.init)
+        return max(sum(self.lasting), sum(self.lasting[: self.sidecars_before]) + self.init)
 
 
 class Demand(Record, frozen=True):

@@ -46,16 +46,17 @@ def one_by_one(stocks: Mapping[str, Stock], size: int, packs: bool) -> dict[str,
 def place_pod(stocks: Mapping[str, Stock], request: Request, packs: bool) -> dict[str, int] | None:
     """The units that a pod would take of each device, if each container gets a single one.
 
-    The kubelet serves init containers first, and has later ones use their units again.
+    The kubelet serves them in order, and has later ones use an init container's units again.
     """
     left, taken = dict(stocks), dict[str, int]()
-    for position, size in enumerate((request.init, *request.lasting)):
+    init_at, lasting = request.sidecars_before, request.lasting
+    for position, size in enumerate((*lasting[:init_at], request.init, *lasting[init_at:])):
         if not size:
             continue
         if (counts := on_one_device(left, size, packs)) is None:
             return None
         ((id, count),) = counts.items()
-        reusable = max(0, left[id].required - size) if position else size
+        reusable = size if position == init_at else max(0, left[id].required - size)
         left[id] = Stock(left[id].total, left[id].free - count, reusable)
         taken[id] = taken.get(id, 0) + count
     return taken

@@ -13,7 +13,8 @@ from common.config.settings import Settings
 from common.config.values import DNS_NAME
 from common.errors import UserError
 from common.kube.api import ApiError, ApiServer, find_api_server
-from common.kube.demand import candidates_for, demand_of, find_pod
+from common.kube.candidates import candidates_for
+from common.kube.demand import demand_of, find_pod
 from common.text import printable
 from common.views.why import WHY_KEYS, Explanation, Report, explain
 from services.cli.fleet_access import chosen_nodes, open_fleet

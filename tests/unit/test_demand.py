@@ -1,6 +1,7 @@
 import pytest
 
-from common.kube.demand import candidate_of, demand_of
+from common.kube.candidates import candidate_of
+from common.kube.demand import demand_of
 from common.model.demand import Request
 from common.placement.shared import Stock, place_pod
 
@@ -51,6 +52,11 @@ def test_sidecars_add_up_and_init_containers_do_not():
     demand = demand_of({"metadata": {"namespace": "a", "name": "b"}, "spec": spec})
     assert demand.requests == {"x.com/mem": Request((1, 2), 5)}
 
+    spec["initContainers"] += [asking("5"), asking("2")]  # these run beside the sidecar
+    demand = demand_of({"metadata": {"namespace": "a", "name": "b"}, "spec": spec})
+    assert demand.requests == {"x.com/mem": Request((1, 2), 5, sidecars_before=1)}
+    assert demand.requests["x.com/mem"].total == 6
+
 
 @pytest.mark.parametrize(
     ("wish", "taken"),
@@ -59,6 +65,8 @@ def test_sidecars_add_up_and_init_containers_do_not():
         (Request((4, 5)), {"a": 4, "b": 5}),
         (Request((2, 2), init=4), {"a": 4}),
         (Request((5,), init=1), None),  # the init container's unit ties it to the smaller device
+        (Request((2,), init=5, sidecars_before=1), {"a": 2, "b": 5}),
+        (Request((5,), init=5, sidecars_before=1), None),
     ],
 )
 def test_each_container_needs_one_device(wish, taken):

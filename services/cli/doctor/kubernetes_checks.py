@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from common.kube.access import lacking_rights
 from common.kube.api import ApiError, ApiServer, find_api_server
-from common.kube.demand import candidate_of
+from common.kube.candidates import candidate_of
 from common.kube.kubelet_files import CheckpointUnreadable, registered_units
 from common.kube.pod_resources import KubeletUnavailable, PodResources
 from common.kube.rivals import is_listening, rivals_for
