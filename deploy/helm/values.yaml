@@ -20,6 +20,9 @@ nodeSelector: {}
 affinity: null # unless given, the nodes that are labelled as having GPUs; {} is every node
 tolerations:
   - operator: Exists # a tainted node's pods still need their GPUs
+updateStrategy: # of the agent; it never surges, since two on a node would wait for each other
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 1}
 priorityClassName: system-node-critical
 resources: # no CPU limit, since a throttled plugin registers late
   requests: {cpu: 25m, memory: 160Mi}

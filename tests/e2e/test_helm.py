@@ -74,6 +74,10 @@ def test_other_values_render_and_wrong_ones_are_refused(cluster):
     )
     monitored = objects(helm(cluster, "template", CHART, serviceMonitor=on, prometheusRule=on))
     assert monitored["PrometheusRule", "microgpu"]["spec"]["groups"][0]["rules"]
+    for strategy in ({"type": "OnDelete"}, {"rollingUpdate": {"maxUnavailable": "10%"}}):
+        rendered = objects(helm(cluster, "template", CHART, updateStrategy=strategy))
+        found = rendered["DaemonSet", "microgpu-agent"]["spec"]["updateStrategy"]
+        assert found == {"type": "RollingUpdate"} | strategy
     for wrong in (
         {"migStrategy": "both"},
         {"tolerashuns": []},

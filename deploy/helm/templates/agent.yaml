@@ -20,7 +20,13 @@ metadata: {name: microgpu-agent, namespace: {{ .Release.Namespace }}}
 spec:
   selector:
     matchLabels: {{- include "microgpu.labels" "agent" | nindent 6 }}
-  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 1}}
+  updateStrategy:
+    {{- $strategy := $v.updateStrategy | default dict }}
+    type: {{ $strategy.type | default "RollingUpdate" | quote }}
+    {{- if ne ($strategy.type | default "") "OnDelete" }}
+    rollingUpdate:
+      maxUnavailable: {{ dig "rollingUpdate" "maxUnavailable" 1 $strategy | toJson }}
+    {{- end }}
   template:
     metadata:
       labels: {{- include "microgpu.labels" "agent" | nindent 8 }}
