@@ -86,7 +86,8 @@ class Extender:
             if not (entry := self._refused.pop(uid, None)) or entry[2] < time.monotonic():
                 continue
             demand, nodes, _ = entry
-            if len(self._judge(demand, nodes)[0]) == len(nodes):
+            refusals, rooms = self._judge(demand, nodes)
+            if rooms.keys() <= refusals.keys():  # a node that cannot be seen has made no room
                 self._refused.setdefault(uid, entry)
             elif self._api:
                 try:

@@ -1,6 +1,11 @@
 import json
 import socket
+from unittest.mock import Mock
 
+from common.model.demand import Demand, Request
+from common.model.pods import PodName
+from common.store.connection import Server
+from services.scheduler.extender import Extender
 from tests.support.agent import RESOURCE, fetch, free_port
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -37,6 +42,26 @@ def test_the_filter_counts_pods_on_their_way_and_passes_what_it_cannot_know(node
     ]
     cluster_redis.stop()
     assert scheduler.ask("filter", "six", 6)["NodeNames"] == ["node1"]
+
+
+def test_a_refused_pod_is_tried_again_for_room_and_not_for_an_outage(node):
+    node.configure({"resource": RESOURCE, "memoryUnit": "1GiB"})
+    node.start(SIMULATE="2xt4").wait_for_healthy(28)
+    api, server = Mock(), Server(f"unix://{node.state_dir}/redis.sock", "--redis-url")
+    extender = Extender(server, api, packs=True)
+    demand = Demand(PodName("default", "six"), "six", {RESOURCE: Request((6,))})
+    first, _ = node.admit("a", 10), node.admit("b", 10)
+    wait_for("a refusal", lambda: extender.filter(demand, ["node1"]))
+
+    frozen = node.child("redis")
+    frozen.suspend()
+    extender.review()
+    frozen.resume()
+    assert not api.method_calls
+
+    node.kubelet.delete(first)
+    wait_for("a retry", lambda: extender.review() or api.method_calls)
+    server.close()
 
 
 def test_full_and_well_linked_nodes_are_preferred(make_node, cluster_redis):
