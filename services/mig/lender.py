@@ -36,7 +36,8 @@ class Lender:
         lent, changes = {uid: id for uid, id in applied.lent.items() if uid in choices}, {}
         for id, assignment in applied.assignments.items():
             if assignment.cut.on_demand and (npu := scene.partitions.get(id)):
-                wanted = _wanted(npu, assignment.resource, choices, scene)
+                is_taken = _is_taken_whole(id, assignment.cut.units, scene)
+                wanted = {} if is_taken else _wanted(npu, assignment.resource, choices, scene)
                 _lend(npu, wanted, lent)
                 layout = vnpu.layout_of(npu, Counter(wanted.values()))
                 in_use = any(
@@ -44,6 +45,8 @@ class Lender:
                 )
                 if layout != npu.layout and not in_use:  # by a pod that we know nothing of
                     changes[id] = Change(npu.layout, layout, tuple(lent.values()))
+        if not changes:
+            desk.service.warning("vnpu", None)
         saved = desk.update(lambda state: replace(state, applied=replace(state.applied, lent=lent)))
         if changes and saved and time.monotonic() >= self._not_before and not desk.rival():
             self._cutting = threading.Thread(target=self._cut, args=(changes,), daemon=True)
@@ -57,6 +60,11 @@ class Lender:
         desk.service.warning("vnpu", "; ".join(failures) or None)
         self._not_before = time.monotonic() + RETRY_SECONDS * bool(failures)
         desk.ask_prober_to_look()
+
+
+def _is_taken_whole(npu: str, cores: int, scene: Scene) -> bool:
+    """Whatever an annotation says, no vNPU is cut from a chip that a container has."""
+    return any(a.device == npu and len(a.units) == cores for a in scene.allocations.values())
 
 
 def _wanted(

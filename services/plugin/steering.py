@@ -12,7 +12,7 @@ from common.config.settings import Settings
 from common.kube.kubelet_files import CheckpointUnreadable, read_checkpoint
 from common.kube.pod_resources import KubeletUnavailable, PodResources
 from common.model.device import Device
-from common.model.pods import Choice
+from common.model.pods import Choice, ListedPod
 from common.placement.choices import Chosen, read_choice
 from services.plugin.board import Board
 
@@ -91,18 +91,18 @@ class Steering:
         except KubeletUnavailable as error:
             log.debug("%s", error)
             return None
+        recorded = self._checkpoint()  # it has init containers' devices, which List hides
+
+        def units_of(uid: str, pod: ListedPod) -> frozenset[str]:
+            shown = (grant.units for grant in pod.grants if grant.resource == self._resource)
+            return frozenset().union(*shown, *recorded.get(uid, ()))
+
         lacking = [
             (uid, choice)
             for uid, choice in self._board.served.inputs.choices.items()
             if choice.name in listed
-            and sum(
-                len(g.units) for g in listed[choice.name].grants if g.resource == self._resource
-            )
-            < choice.counts.get(self._resource, 0)
+            and len(units_of(uid, listed[choice.name])) < choice.counts.get(self._resource, 0)
         ]
-        if len(lacking) > 1:
-            admitted = self._checkpoint()  # it has init containers' devices, which List hides
-            lacking = [pair for pair in lacking if pair[0] not in admitted] or lacking
         return min(lacking, key=lambda pair: pair[1].turn, default=None)
 
     def _holder_of(self, units: Sequence[str]) -> tuple[str, Choice] | None:
@@ -118,7 +118,10 @@ class Steering:
         except CheckpointUnreadable as error:
             log.debug("%s", error)
             return {}
-        return {uid: [grant.units for grant in grants] for uid, grants in pods.items()}
+        return {
+            uid: [grant.units for grant in grants if grant.resource == self._resource]
+            for uid, grants in pods.items()
+        }
 
     def _takes_part_of_a_chip(self, groups: Mapping[str, list[str]]) -> bool:
         lots = self._board.served.lots.get(self._resource, {})

@@ -105,6 +105,11 @@ def test_vnpus_are_made_for_pods_and_end_with_them(cluster, agent):
         [{}, {ids["a"]: "vir04", ids["b"]: "vir02"}],
         "0",
     )
+    create(cluster, CORES, {"clash": (2, "0-vir02")})
+    wait_for(
+        "the reason", lambda: "Volcano chose" in cluster.kubectl("describe", "pod", "clash"), 90
+    )
+    assert virtuals()[0] == {}, "no vNPU is cut from a chip that a pod has whole"
     agent.kill("mig")
     cluster.kubectl("delete", "pod", "a")
     wait_until_equal(virtuals, [{}, {ids["b"]: "vir02"}])

@@ -1,0 +1,26 @@
+from types import SimpleNamespace
+
+from common.config.settings import Settings
+from common.kube.standin import Container, Pod, StandInKubelet
+from common.model.pods import Choice, PodName
+from services.plugin.steering import Steering
+
+
+def test_a_pod_whose_init_container_had_more_chips_is_not_taken_for_a_new_one(folder):
+    old, new = (Pod(PodName("default", name), "r") for name in ("old", "new"))
+    old.containers += [
+        Container("init", True, ["0", "1"], None),
+        Container("main", False, ["0"], None),
+    ]
+    kubelet = StandInKubelet(folder, folder / "logs")
+    kubelet.pods = {old.name: old, new.name: new}
+    choices = {old.uid: Choice(old.name, {"r": 2}, turn=1)}
+    board = SimpleNamespace(served=SimpleNamespace(inputs=SimpleNamespace(choices=choices)))
+    steering = Steering("r", board, Settings(kubelet_dir=folder))
+    kubelet.start()
+    try:
+        assert steering._being_admitted() is None, "the new pod's choice is still to come"
+        choices[new.uid] = Choice(new.name, {"r": 1}, turn=2)
+        assert steering._being_admitted()[0] == new.uid
+    finally:
+        kubelet.stop()
