@@ -18,10 +18,8 @@ from common.hardware.host import Host
 from common.placement.mig_steps import Step
 
 LAYOUTS = {
-    "chip_info": (100, {"aicore_cnt": 96}),
     "chip_info_v2": (132, {"npu_name": 100}),
     "board_info": (16, {}),
-    "die_id": (20, {}),
     "pcie_info_all": (64, {"domain": 16}),
     "hbm_info": (32, {"memory_usage": 16}),
     "get_memory_info_stru": (112, {"hugepagesize": 24, "utiliza": 48}),
@@ -40,7 +38,6 @@ LAYOUTS = {
     "vdev_query_info": (256, {"base": 40, "computing": 104, "media": 200}),
     "vdev_query_stru": (264, {"query_info": 8}),
     "soc_total_resource": (360, {"base": 144, "computing": 208, "media": 304}),
-    "soc_free_resource": (224, {"base": 8, "computing": 72, "media": 168}),
     "create_vdev_res_stru": (104, {}),
     "create_vdev_out": (52, {}),
     "LqDcmiEvent": (112, {"severity": 16, "eventSerialNum": 24, "alarmRaisedTime": 32}),

@@ -16,10 +16,8 @@ def _spare(size: int) -> tuple[Any, str]:
 
 # fmt: off
 _CHIP = (c_char * 32, "chip_type chip_name chip_ver"), (c_uint, "aicore_cnt")
-ChipInfo = _struct("chip_info", *_CHIP)
 ChipInfoV2 = _struct("chip_info_v2", *_CHIP, (c_char * 32, "npu_name"))
 BoardInfo = _struct("board_info", (c_uint, "board_id pcb_id bom_id slot_id"))
-DieId = _struct("die_id", (c_uint * 5, "soc_die"))
 PcieInfo = _struct(
     "pcie_info_all", (c_uint, "venderid subvenderid deviceid subdeviceid"), (c_int, "domain"),
     (c_uint, "bdf_busid bdf_deviceid bdf_funcid"), _spare(32))
@@ -64,7 +62,6 @@ VirtualQuery = _struct("vdev_query_stru", (c_uint, "vdev_id"), (VirtualInfo, "qu
 TotalResource = _struct(
     "soc_total_resource", (c_uint, "vdev_num"), (c_uint * 32, "vdev_id"),
     (c_uint, "vfg_num vfg_bitmap"), *_RESOURCES)
-FreeResource = _struct("soc_free_resource", (c_uint, "vfg_num vfg_bitmap"), *_RESOURCES)
 CreateRequest = _struct(
     "create_vdev_res_stru", (c_uint, "vdev_id vfg_id"), (c_char * 32, "template_name"), _spare(64))
 CreateReply = _struct(
