@@ -100,15 +100,15 @@ class Service:
                 pause = step()
                 self.flush()
                 self._note_store(None)
+                if pause and self._reported:  # a rest must not make the next report late
+                    pause = min(pause, self._reported.beat + REST_SECONDS - time.monotonic())
                 may_refuse = False
             except (StoreUnavailable, UserError) as error:  # UserError: a schema that is not ours
                 if may_refuse and isinstance(error, UserError):
                     raise
                 self._note_store(str(error))
                 pause = RETRY_SECONDS
-            self.was_woken = self._wake.wait(
-                TICK_SECONDS if pause is None else min(pause, REST_SECONDS)
-            )
+            self.was_woken = self._wake.wait(TICK_SECONDS if pause is None else pause)
 
     def flush(self) -> None:
         """Write the waiting events, and the report if it changed or is due."""

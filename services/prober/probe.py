@@ -31,6 +31,10 @@ class Probe(Generic[T]):
         self._due = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._busy_since is not None
+
     def nudge(self) -> None:
         self._due.set()
 
@@ -39,7 +43,7 @@ class Probe(Generic[T]):
         if self._overdue():
             return DriverError(
                 f"a driver call has not returned for over {self._timeout:g} s",
-                "reset the GPU, or reboot the node",
+                "reset the device, or reboot the node",
                 "hung",
             )
         return self._result

@@ -76,7 +76,9 @@ class Prober:
         self._publish(sighting)
         if self._drivers and sighting.cards and self._recut != self._wanted_recut:
             return 0.02
-        return REST_SECONDS if sighting.answered and self._survey.is_untroubled else None
+        may_hang = any(driver.is_in_a_call for driver in self._drivers.values())
+        may_rest = sighting.answered and self._survey.is_untroubled and not may_hang
+        return REST_SECONDS if may_rest else None
 
     @property
     def _wanted_recut(self) -> float:
