@@ -65,10 +65,10 @@ _XIDS = {
 
 DEFAULTS = {f"{XID}{xid}": rule for xids, rule in _XIDS.items() for xid in xids} | {
     **ASCEND_DEFAULTS,
-    "lost": Rule("reboot", "the GPU is lost", quiet=0),
-    "hung": Rule("reset", "a driver call does not return", "reset the GPU, or reboot", quiet=0),
+    "lost": Rule("reboot", "the device is lost", quiet=0),
+    "hung": Rule("reset", "a driver call does not return", "reset the device, or reboot", quiet=0),
     "missing": Rule(
-        "reboot", "the driver no longer lists this GPU", "look for NVRM in the kernel log",
+        "reboot", "the driver no longer lists this device", "look for NVRM in the kernel log",
         quiet=0),
     "recovery-reset": Rule("reset", "the driver asks for a GPU reset", quiet=0),
     "recovery-reboot": Rule("reboot", "the driver asks for a reboot", quiet=0),

@@ -6,10 +6,10 @@ from common.model.record import Record
 MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
 
 NEXT_ACTIONS: dict[Level, str] = {
-    "ignore": "none; the GPU stays in service",
-    "degraded": "none yet; the GPU serves, and is chosen last",
+    "ignore": "none; the device stays in service",
+    "degraded": "none yet; the device serves, and is chosen last",
     "finish": "let its pods finish; it returns after a quiet period",
-    "reset": "reset the GPU with `microgpu reset`",
+    "reset": "reset the device with `microgpu reset`",
     "reboot": "reboot the node",
     "isolated": "have it examined, then release it with `microgpu health clear`",
 }

@@ -89,7 +89,7 @@ def _of_node(
         reasons += _of_resource(resource, request, node, report.view)
     if not status.ready:
         reasons.append(Reason("not-ready", "; ".join(status.problems)))
-    return reasons or [Reason("fits", "its GPUs have room for the pod now")]
+    return reasons or [Reason("fits", "its devices have room for the pod now")]
 
 
 def _of_own_devices(demand: Demand, view: View) -> Iterator[Reason]:

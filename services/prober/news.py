@@ -34,9 +34,9 @@ class News:
         silent = unidentified(survey, sighting).items()
         service.warning("unidentified", "; ".join(f"GPU {i}: {t}" for i, t in silent) or None)
         deaf = ", ".join(
-            card.devices[0].label for card in sighting.answered if not card.sends_signals
+            card.devices[0].title for card in sighting.answered if not card.sends_signals
         )
-        service.warning("signals", f"GPU {deaf} sends no error events" if deaf else None)
+        service.warning("signals", f"{deaf} sends no error events" if deaf else None)
         absent = (health for id, health in survey.health().items() if id in survey.absent)
         service.warning(
             "missing", "; ".join(f"{h.reason}; {h.next_action}" for h in absent) or None

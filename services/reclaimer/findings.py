@@ -44,7 +44,7 @@ def find_stranded(
             continue
         remedy = None if cleans_up and pod.controller else START_ANEW
         if pod.rejected and not resources.isdisjoint(pod.resources):
-            reason = "the kubelet had no healthy GPU for it, as when it starts before the agent"
+            reason = "the kubelet had no healthy device for it, as when it starts before the agent"
             yield Finding(
                 uid, pod.name, "PodRejected", f"cannot work: {reason}", remedy, GONE_SECONDS
             )
@@ -113,7 +113,9 @@ def find_on_dead_devices(
             remedy = f"no controller would replace it, so {START_ANEW}"
         elif failed > max(1, len(gpus) / 2):
             kind = "EvictionWithheld"
-            remedy = "most GPUs of this node have failed, so no pod is evicted; look at the driver"
+            remedy = (
+                "most devices of this node have failed, so no pod is evicted; look at the driver"
+            )
         elif auto_evict == "report":
             kind, remedy = "WouldEvict", "it would be evicted, but AUTO_EVICT is report"
         name, fault = devices[entry.device].title, health[entry.device].reason

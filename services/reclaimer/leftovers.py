@@ -62,7 +62,9 @@ class Leftovers:
             whose = f"has outlived its pod {self._owners[uid, device]}"
         else:
             whose = (
-                f"belongs to {name}, which does not have this GPU" if uid else "belongs to the host"
+                f"belongs to {name}, which does not have this device"
+                if uid
+                else "belongs to the host"
             )
         held = "memory" if process.memory_mib is None else f"{process.memory_mib} MiB"
         return f"process {process.pid} ({process.program or 'unknown'}) holds {held} and {whose}"

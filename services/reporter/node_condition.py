@@ -26,11 +26,14 @@ def condition_of(
 ) -> Condition:
     current = {id: status.current(last) for id, last in sorted(health.items())}
     if not current or any(known.state == "unknown" for known in current.values()):
-        return Condition("Unknown", "NotProbed", "the prober is not reporting, or has found no GPU")
+        return Condition(
+            "Unknown", "NotProbed", "the prober is not reporting, or has found no device"
+        )
     parents = {id: current.get(device.parent or "") for id, device in devices.items()}
     ill = {id: h for id, h in current.items() if h.state != "healthy" and h != parents.get(id)}
     notes = (
-        f"GPU {devices[id].label if id in devices else id}: {h.reason}" for id, h in ill.items()
+        f"{devices[id].title if id in devices else f'GPU {id}'}: {h.reason}"
+        for id, h in ill.items()
     )
     message = "; ".join(sorted(notes))[:1000]
     if not all(known.serves for known in ill.values()):

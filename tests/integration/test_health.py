@@ -130,7 +130,7 @@ def test_leftovers_are_named_and_hold_their_gpus_until_they_end(running):
     expected = {
         "process 11 (python) holds 1024 MiB and has outlived its pod default/ended",
         "process 13 (python) holds 1024 MiB and belongs to default/rightful, "
-        "which does not have this GPU",
+        "which does not have this device",
         "process 14 (python) holds 1024 MiB and belongs to the host",
     }
     wait_until_equal(lambda: set(running.status()["withheld"].values()), expected)

@@ -74,7 +74,7 @@ def test_a_waiting_order_shows_why_blocks_no_other_and_can_be_cancelled(joined, 
     joined.kill("mig")
     shown = cluster_redis.cli("jobs", "wait", drain, "--timeout", 2, user="reader", status=1)
     assert "evict: waiting for the kubelet to confirm the hold" in shown
-    assert "the GPU stays cordoned" in cluster_redis.cli("jobs", "cancel", drain)
+    assert "the device stays cordoned" in cluster_redis.cli("jobs", "cancel", drain)
     assert (
         json.loads(cluster_redis.cli("jobs", "show", drain, "-o", "json"))["state"] == "cancelled"
     )

@@ -71,7 +71,7 @@ def follow_instances(desk: Desk, scene: Scene, unsettled: Set[str]) -> None:
 def _own_hold(progress: Progress) -> Hold:
     hold = progress.desk.state.holds_of(CORDON).get(progress.order.device or "")
     if hold is None:
-        raise OrderEnded("a later order uncordoned the GPU", "cancelled")
+        raise OrderEnded("a later order uncordoned the device", "cancelled")
     return hold
 
 
@@ -116,7 +116,7 @@ def follow_drain(progress: Progress) -> str:
         evicted = Evictor(progress).until_free(lambda: [_own_hold(progress)])
     except OrderEnded as end:
         if device in progress.desk.state.holds_of(CORDON):
-            raise OrderEnded(f"{end}; the GPU stays cordoned", end.state) from end
+            raise OrderEnded(f"{end}; the device stays cordoned", end.state) from end
         raise
     pods = f"evicted {', '.join(map(str, evicted))}" if evicted else "no pod had to be evicted"
     return f"{progress.scene.name_of(device)} is cordoned and empty; {pods}"

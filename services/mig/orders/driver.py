@@ -50,7 +50,7 @@ def follow_release(progress: Progress) -> str:
         if any(task.changes for task in state.mig.tasks.values()):
             return "a change of MIG to finish"
         if not scene.plugin_has_seen(state.holds_of(DRIVER).values()):
-            return "the plugin to withdraw every GPU"
+            return "the plugin to withdraw every device"
         return None if scene.inventory.lease == state.lease else "the prober to close the library"
 
     progress.step("release")
@@ -62,7 +62,7 @@ def follow_release(progress: Progress) -> str:
         raise
     users = ", ".join(map(str, pods_on(progress.scene.devices.keys(), progress.scene)))
     rest = f"; these pods may still keep the driver busy: {users}" if users else ""
-    return f"every GPU is withdrawn, and microgpu has closed the driver{rest}"
+    return f"every device is withdrawn, and microgpu has closed the driver{rest}"
 
 
 def follow_resume(progress: Progress) -> str:
@@ -75,7 +75,7 @@ def follow_resume(progress: Progress) -> str:
         if scene.inventory.lease or not scene.inventory.driver_version:
             return "the prober to open the driver; `microgpu status` says more"
         held = any(f"/{DRIVER}/" in hold for hold in scene.advertised.holds_seen)
-        return "the plugin to offer the GPUs" if held else None
+        return "the plugin to offer the devices" if held else None
 
     progress.step("resume")
     progress.wait(lacking)

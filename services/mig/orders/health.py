@@ -53,7 +53,7 @@ def begin_reset(order: Order, state: WorkerState, desk: Desk) -> WorkerState:
     group = scene.inventory.reset_with(gpu)
     for other in state.orders.values():
         if other.is_open and other.action == "reset" and other.device in group:
-            raise OrderEnded(f"job {other.id} is already resetting that GPU", "refused")
+            raise OrderEnded(f"job {other.id} is already resetting that device", "refused")
     users = pods_on(scene.reached_by_reset(gpu), scene)
     if users and not (given["when_idle"] or given["evict"]):
         raise OrderEnded(
@@ -79,7 +79,7 @@ def follow_reset(progress: Progress) -> str:
     progress.step("verify")
     progress.wait_regardless(
         lambda: desk.prober_has_looked and not _is_waiting(order, desk.state),
-        "the prober to see the GPU",
+        "the prober to see the device",
         PROBER_SECONDS,
     )
     if outcome.kind == "undone":
