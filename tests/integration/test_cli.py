@@ -23,7 +23,7 @@ def test_the_views_tell_one_story(running):
     assert status["resources"] == {RESOURCE: counts}
     assert "GPU 3 is withheld: XID 48" in running.cli("status")
     assert {row["id"] for row in running.json("devices", "--pod", "trainer")} == set(pod.units)
-    assert "reset the GPU" in running.cli("devices").splitlines()[-1]
+    assert "reset the device" in running.cli("devices").splitlines()[-1]
     assert len(running.cli("allocations").splitlines()) == 3
     assert running.json("allocations", "-n", "other") == []
     assert [e["kind"] for e in running.json("events", "--pod", "trainer")] == ["Allocated"]
