@@ -1,7 +1,5 @@
 import json
 
-import pytest
-
 from tests.support.cluster import asking, container, pod_spec
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -35,7 +33,6 @@ def test_the_rest_of_a_gpu_is_recut_beside_a_running_pod(cluster, agent):
     assert {event["pod"] for event in agent.events("Evicted")} == {"big", "small"}
 
 
-@pytest.mark.timeout(900)
 def test_the_label_is_read_before_anything_is_offered_and_is_answered(cluster, agent):
     def answer():
         metadata = cluster.get("node", "node1")["metadata"]

@@ -2,6 +2,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
 from common.hardware.simulator.machine import Machine
 from tests.support.cordon_churn import churning
 from tests.support.waiting import wait_for
@@ -31,6 +33,7 @@ def watching_for_destroyed_devices(cluster, machine):
             watcher.result()
 
 
+@pytest.mark.timeout(900)
 def test_fifty_changes_under_churn_never_take_an_instance_from_a_pod(cluster, agent):
     def has_a_pod():
         devices = agent.table("devices")
