@@ -5,7 +5,7 @@ SEEDS ?= 1 2 3 4 5 6
 FAULTS ?= 1000
 AT_ONCE ?= 3
 
-.PHONY: demo test install-test web-test e2e chaos chaos-breaks lint bench soak proto redis
+.PHONY: demo test install-test web-test e2e fuzz chaos chaos-breaks lint bench soak proto redis
 
 demo: redis ## Watch the agent work on simulated GPUs
 	$(BIN)/microgpu demo
@@ -24,6 +24,9 @@ e2e: redis ## Tests on a real Kubernetes; needs root
 	tests/e2e/cluster install
 	tests/e2e/build-image
 	$(BIN)/pytest -v --durations=5 -n 4 --dist loadfile --no-loadscope-reorder tests/e2e
+
+fuzz: redis ## The fuzz tests of `make test`, at length and with new examples
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -v -n 2 --timeout 3600 tests/*/test_fuzz_*
 
 chaos: redis ## Random faults on a real Kubernetes; needs root
 	tests/e2e/cluster install
