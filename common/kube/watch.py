@@ -203,7 +203,7 @@ def _choice_if_readable(pod: Any) -> Choice | None:
         choice = _choice(pod)
         return choice and _checked(choice, Choice)
     except _BAD_POD as error:
-        log.warning("cannot read what the pod %s asks for: %.200r", pod["metadata"]["name"], error)
+        log.warning("cannot read what the pod %r asks for: %.200r", pod["metadata"]["name"], error)
         return None
 
 

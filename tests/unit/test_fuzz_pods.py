@@ -75,6 +75,11 @@ def test_one_bad_pod_hides_no_other_from_the_watch(content):
     assert_choices_can_be_stored(pods)
 
 
+def test_a_name_that_is_no_text_is_logged_as_text(caplog):
+    watched(json.loads(with_value(pod("bad"), ("metadata", "name"), '"\\ud800"')))
+    assert b"the pod '\\ud800'" in caplog.text.encode()
+
+
 def test_a_known_pod_that_cannot_be_read_does_not_pass_for_deleted():
     watch = PodWatch(None, "node1", lambda: None)
     watch.listed([pod("a")])
