@@ -33,7 +33,7 @@ def watching_for_destroyed_devices(cluster, machine):
             watcher.result()
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)  # up to 600 s beside the other clusters; each step has its own limit
 def test_fifty_changes_under_churn_never_take_an_instance_from_a_pod(cluster, agent):
     def has_a_pod():
         devices = agent.table("devices")
