@@ -2,17 +2,22 @@ import time
 
 import redis
 
+# What a probe meets before its writer has got that far: no Redis, no such field or row, no file.
+NOT_YET = (redis.RedisError, ConnectionError, LookupError, FileNotFoundError)
+
 
 def wait_for(what, probe, seconds=30):
-    """The first true result of `probe`. A Redis that is away counts as "not yet"."""
-    deadline, last = time.monotonic() + seconds, None
+    """The first true result of `probe`. At the deadline, its last error is given as the cause."""
+    deadline = time.monotonic() + seconds
     while True:
+        cause = None
         try:
             if last := probe():
                 return last
-        except (redis.RedisError, ConnectionError) as error:
-            last = error
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}; last saw {last!r}"
+        except NOT_YET as error:
+            last = cause = error
+        if time.monotonic() >= deadline:
+            raise AssertionError(f"waited {seconds} s for {what}; last saw {last!r}") from cause
         time.sleep(0.02)
 
 
@@ -20,11 +25,13 @@ def wait_until_equal(probe, expected, seconds=30):
     seen = []
 
     def equal():
-        seen[:] = [probe()]
+        seen.clear()
+        seen.append(probe())
         return seen[0] == expected
 
     try:
         wait_for(repr(expected), equal, seconds)
     except AssertionError:
-        assert seen == [expected], f"still different after {seconds} s"
+        if seen:  # for pytest's view of the difference
+            assert seen[0] == expected, f"still different after {seconds} s"
         raise
