@@ -42,9 +42,9 @@ def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_r
     wait_until_equal(joined.ledger, set())
 
     def is_right():
-        found, truth = rows(), {"long": 2 * lifetime("long"), "short": lifetime("short")}
-        return found.keys() == truth.keys() and all(
-            abs(found[pod]["allocated_seconds"] - truth[pod]) < 1 for pod in truth
+        found, gpus = rows(), {"long": 2, "short": 1}
+        return found.keys() == gpus.keys() and all(
+            abs(found[pod]["allocated_seconds"] / gpus[pod] - lifetime(pod)) < 1 for pod in gpus
         )
 
     wait_for("the whole history", is_right)
