@@ -29,10 +29,8 @@ def test_a_node_with_both_vendors_serves_both(node):
     node.cli("sim", "fault", 101, "--code", "DEAD", "--severity", 3)
     node.wait_for_healthy(0, NPUS)
     assert "NPU 101" in wait_for("an event", lambda: node.events("DeviceUnhealthy"))[0]["message"]
-    assert (len(node.healthy(RESOURCE)), node.status()["warnings"]) == (
-        4,
-        [f"no unit of {NPUS} is left"],
-    )
+    wait_until_equal(lambda: node.status()["warnings"], [f"no unit of {NPUS} is left"])
+    assert len(node.healthy(RESOURCE)) == 4
 
 
 def test_310p_replicas_have_huaweis_ids_a_cdi_spec_and_polled_faults(node):

@@ -134,6 +134,7 @@ def test_leftovers_are_named_and_hold_their_gpus_until_they_end(running):
         "process 14 (python) holds 1024 MiB and belongs to the host",
     }
     wait_until_equal(lambda: set(running.status()["withheld"].values()), expected)
+    wait_until_equal(lambda: len(running.events("LeftoverProcess")), 3)
     running.kill("reclaimer")
     running.cli("sim", "process", fourth)
     running.wait_for_healthy(2)

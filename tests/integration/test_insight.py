@@ -5,6 +5,7 @@ import pty
 import select
 import subprocess
 import tarfile
+import time
 from datetime import datetime
 from urllib.parse import quote
 
@@ -20,11 +21,11 @@ def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_r
         return {row["pod"]: row for row in report["rows"]}
 
     def lifetime(pod):
-        events = [e for e in joined.events() if e["pod"] == pod]
-        begun, ended = (datetime.fromisoformat(e["time"]) for e in (events[0], events[-1]))
-        return (ended - begun).total_seconds()
+        ends = {event["pod"]: event["time"] for event in joined.events("Released")}
+        return datetime.fromisoformat(ends[pod]).timestamp() - admitted
 
     long, short = joined.admit("long", 2), joined.admit("short")
+    admitted = time.time()  # not the Allocated event's: that waits for the pod's name
     joined.cli(
         "sim", "process", joined.table("devices")[long.units[0]]["index"], 9, "--pod-uid", long.uid
     )

@@ -164,6 +164,7 @@ def test_a_ledger_made_without_the_devices_frees_no_gpu_for_a_new_cut(node):
     wait_for("a ledger", lambda: node.redis.get(node.key("ledger")))
     node.child("reclaimer").suspend()
     prober.resume()
+    wait_for("the node to be listed", lambda: node.redis.zscore("microgpu:nodes", node.name))
     node.cli("cordon", "node1", 0)
     wait_for("the cordon", lambda: "cordoned" in node.cli("status"))
     assert node.status()["cuts"][node.uuid(0)]["unit_mib"] == 1024
