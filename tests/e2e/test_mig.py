@@ -30,7 +30,7 @@ def test_the_rest_of_a_gpu_is_recut_beside_a_running_pod(cluster, agent):
     assert len(cluster.inside("small", "ls /dev/nvidia-caps").split()) == 2
 
     assert "now has 7g.40gb=1" in agent.cli("mig", "apply", "7g.40gb", "--gpu", 0, "--evict")
-    assert {event["pod"] for event in agent.events("Evicted")} == {"big", "small"}
+    wait_until_equal(lambda: {event["pod"] for event in agent.events("Evicted")}, {"big", "small"})
 
 
 def test_the_label_is_read_before_anything_is_offered_and_is_answered(cluster, agent):
@@ -90,4 +90,4 @@ def test_a_reboot_in_which_the_kubelet_starts_first(cluster, agent):
     (survivor,) = wait_for("the ledger", lambda: {pod for pod, _, _ in agent.ledger()})
     agent.cli("sim", "reload-driver")
     wait_for("a successor", lambda: {pod for pod, _, _ in agent.ledger()} - {survivor}, 90)
-    assert [event["pod"] for event in agent.events("PodLostDevice")] == [survivor]
+    wait_until_equal(lambda: [event["pod"] for event in agent.events("PodLostDevice")], [survivor])

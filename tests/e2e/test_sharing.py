@@ -84,7 +84,7 @@ def test_four_kinds_of_pool_at_once_and_a_label_that_recuts_them(cluster, agent)
         print(f"MEASURED idle GPUs were recut {time.monotonic() - began:.2f} s after the label")
         new = "example.com/other"
         wait_until_equal(resources, [new, "example.com/mps", MEMORY, new, new])
-        assert agent.cli("status").count("once it is free") == 2
+        wait_until_equal(lambda: agent.cli("status").count("once it is free"), 2)
         assert cluster.lives() == lives
         cluster.kubectl("delete", "pod", "mps", "gpu-mem")
         wait_until_equal(lambda: (resources(), len(cluster.offered())), ([new] * 5, 10))

@@ -6,21 +6,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from common import VERSION
 from tests.support.agent import MICROGPU, RESOURCE, clean_environment, is_running, microgpu
-from tests.support.waiting import wait_for
+from tests.support.waiting import wait_for, wait_until_equal
 
 
 def test_the_views_tell_one_story(running):
     pod = running.admit("trainer", 2)
     running.cli("sim", "fault", 3, "--xid", 48)
     running.wait_for_true_ledger()
-    wait_for(
-        "the fault", lambda: running.status()["withheld"] and running.events("DeviceUnhealthy")
-    )
+    wait_for("events", lambda: running.events("Allocated") and running.events("DeviceUnhealthy"))
+    counts = {"units": 4, "healthy": 3, "allocated": 2, "registered": True}
+    wait_until_equal(lambda: running.json("status")[0]["resources"], {RESOURCE: counts})
 
     (status,) = running.json("status")
     assert (status["node"], status["ready"], status["stale"]) == ("node1", True, False)
-    counts = {"units": 4, "healthy": 3, "allocated": 2, "registered": True}
-    assert status["resources"] == {RESOURCE: counts}
     assert "GPU 3 is withheld: XID 48" in running.cli("status")
     assert {row["id"] for row in running.json("devices", "--pod", "trainer")} == set(pod.units)
     assert "reset the device" in running.cli("devices").splitlines()[-1]

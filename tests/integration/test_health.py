@@ -64,7 +64,7 @@ def test_a_storm_of_xids_leaves_memory_redis_and_events_bounded(running):
     wait_for("every XID to be counted", counted, 60)
     running.wait_for_healthy(3)
     assert all(now - then < 5 * 2**20 for then, now in zip(before, sizes(), strict=True))
-    assert len(running.events("DeviceUnhealthy")) == 1
+    assert len(wait_for("the event", lambda: running.events("DeviceUnhealthy"))) == 1
     assert 1 <= len(running.events("DeviceError")) <= 3
 
 
@@ -197,4 +197,4 @@ def test_without_simulation_or_driver_it_stays_up(node):
     (node.folder / "host").mkdir()
     node.launch(SIMULATE="", HOST_ROOT=node.folder / "host")
     wait_for("the reason", lambda: "install the driver" in str(node.status()))
-    assert "no NVIDIA driver" in node.cli("status")
+    node.wait_until_status_says("no NVIDIA driver")

@@ -10,6 +10,7 @@ from datetime import datetime
 from urllib.parse import quote
 
 import psutil
+import pytest
 
 from tests.support.agent import MICROGPU, RESOURCE, clean_environment, fetch, free_port, is_running
 from tests.support.waiting import wait_for, wait_until_equal
@@ -39,19 +40,18 @@ def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_r
     joined.process.wait()
     cluster_redis.wipe()
     joined.start()
+    wait_for(  # so that a history which ended at the kill would be wrong by over a second
+        "more time", lambda: rows()["long"]["allocated_seconds"] / 2 > lifetime("short") + 2, 60
+    )
     joined.kubelet.delete(long)
-    wait_until_equal(joined.ledger, set())
-
-    def is_right():
-        found, gpus = rows(), {"long": 2, "short": 1}
-        return found.keys() == gpus.keys() and all(
-            abs(found[pod]["allocated_seconds"] / gpus[pod] - lifetime(pod)) < 1 for pod in gpus
-        )
-
-    wait_for("the whole history", is_right)
-    before = rows()
+    wait_until_equal(lambda: len(joined.events("Released")), 2)
+    joined.admit("next")  # once it is in the history, so is the end of the others
+    before = wait_for("the next pod", lambda: "next" in (found := rows()) and found)
+    assert before.keys() == {"long", "short", "next"}
+    for pod, gpus in (("long", 2), ("short", 1)):
+        assert before[pod]["allocated_seconds"] / gpus == pytest.approx(lifetime(pod), abs=1)
     cluster_redis.wipe()
-    wait_until_equal(rows, before)
+    wait_until_equal(lambda: rows() | {"next": None}, before | {"next": None})
     (row,) = csv.DictReader(cluster_redis.cli("usage", "-o", "csv").splitlines())
     assert row["namespace"] == "default"
     assert "default" in cluster_redis.cli("usage", "--since", "7d", user="reader")

@@ -82,7 +82,7 @@ def test_a_damaged_snapshot_and_append_only_file_are_kept_aside(running):
     kept = {path.name.partition(".corrupt")[0] for path in running.state_dir.glob("*.corrupt-*")}
     assert kept == {"plugin.json", "prober.json", "worker.json", "usage.json", "redis"}
     assert next(running.state_dir.glob("redis.corrupt-*/*/*.aof")).read_text() == "?garbage\n"
-    assert len(running.events("StateFileDamaged")) == 5
+    wait_until_equal(lambda: len(running.events("StateFileDamaged")), 5)
 
 
 def test_an_append_only_file_that_is_only_cut_short_is_used(running):

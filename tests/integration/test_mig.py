@@ -184,8 +184,7 @@ def test_enable_mig_alone_cuts_a100s_and_explains_an_h200(node):
     assert [node.layout(n) for n in range(4)] == [["3g.20gb"] * 2] * 2 + [None] * 2
     node.kubelet.start()
     node.wait_for_healthy(6)
-    said = node.cli("status")
-    assert "the profile '3g.20gb' does not exist on NVIDIA H200; it has 1g.18gb" in said
+    node.wait_until_status_says("profile '3g.20gb' does not exist on NVIDIA H200; it has 1g.18gb")
 
 
 def test_the_other_variables_and_their_precedence(running):
@@ -198,7 +197,7 @@ def test_the_other_variables_and_their_precedence(running):
         lambda: [running.layout(n) for n in range(4)], [["7g.40gb"], ["2g.10gb"], four, four]
     )
     running.wait_for_healthy(10)
-    assert "only 4 of 1g.10gb fit" in running.cli("status")
+    running.wait_until_status_says("only 4 of 1g.10gb fit")
     running.stop()
     running.start(MIG_INSTANCE_COUNT=1, SKIP_CONFIGURED="false")
     wait_until_equal(

@@ -106,6 +106,6 @@ def test_a_gpu_whose_restore_fails_is_withheld_and_holds_no_other_back(node):
     node.cli("sim", "process", 0, 99)  # keeps GPU 0 from changing its mode
     node.launch()
     wait_until_equal(lambda: (node.layout(1), len(node.healthy())), (["7g.141gb"], 1))
-    assert node.uuid(0) in node.status()["withheld"]
+    wait_for("the reason", lambda: node.status()["withheld"][node.uuid(0)])
     node.cli("sim", "process", 0)
     node.wait_for_healthy(2)

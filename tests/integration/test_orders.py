@@ -109,7 +109,7 @@ def test_wrong_orders_and_awkward_text(running):
     assert "length <= 500" in running.cli("cordon", "node1", 0, "--reason", "x" * 501, status=2)
     assert "no API server" in running.cli("drain", "node1", pod.units[0], status=1)
     running.cli("cordon", "node1", 3, "--reason", "{a}\x1b[2J\nü%s")
-    wait_for("the reason", lambda: r"{a}\x1b[2J\nü%s" in running.cli("status"))
+    running.wait_until_status_says(r"{a}\x1b[2J\nü%s")
     assert "\x1b" not in running.log.read_text() + running.cli("events") + running.cli("devices")
 
 
@@ -136,7 +136,7 @@ def test_a_released_driver_stays_closed_until_it_is_resumed(running):
     running.stop()
     running.start()
     assert (running.library_users(), running.healthy()) == ([], set())
-    assert "upgrade" in running.cli("status")
+    running.wait_until_status_says("upgrade")
 
     assert "driver 590.1 is in use again" in running.cli("driver", "resume", "node1")
     running.wait_for_healthy(4)

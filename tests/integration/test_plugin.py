@@ -143,7 +143,7 @@ def test_a_new_config_moves_a_gpu_only_after_its_pod_ends(running):
     config.write_text("version: 1\npool: []\n")
     running.stop()
     running.start().wait_for_healthy(4, "nvidia.com/gpu")
-    assert "line 2: unknown key 'pool'" in running.cli("status")
+    running.wait_until_status_says("line 2: unknown key 'pool'")
 
 
 def test_a_gpu_in_use_under_a_forgotten_name_is_not_offered_again(running):

@@ -24,7 +24,7 @@ def exclusive(node):
 
 def start_with_mps(node, pool=MPS, simulate="1xa100-40gb", units=39):
     node.configure(pool).start(SIMULATE=simulate)
-    wait_for("the reason", lambda: "the mps service is not running" in node.cli("status"))
+    node.wait_until_status_says("the mps service is not running")
     service = node.spawn("mps")
     node.wait_for_healthy(units)
     return service
@@ -61,7 +61,7 @@ def test_an_edit_applies_live_and_a_bad_one_keeps_the_last_good_config(node):
     node.configure(MEMORY).wait_for_healthy(14)
     assert node.kubelet.plugins[RESOURCE].options.pre_start_required
     assert node.kubelet.why_not_started(pod) is None
-    wait_for("the reason", lambda: "(14 x 1024 MiB) once it is free" in node.cli("status"))
+    node.wait_until_status_says("(14 x 1024 MiB) once it is free")
     node.kubelet.delete(pod)
     node.wait_for_healthy(28)
 
@@ -70,7 +70,7 @@ def test_an_edit_applies_live_and_a_bad_one_keeps_the_last_good_config(node):
     assert "less than one unit" in event["message"]
     node.stop()
     node.start().wait_for_healthy(28)
-    assert "the last good config is in use" in node.cli("status")
+    node.wait_until_status_says("the last good config is in use")
     node.configure(MEMORY)
     wait_until_equal(lambda: node.status()["warnings"], [])
 
@@ -166,7 +166,7 @@ def test_a_ledger_made_without_the_devices_frees_no_gpu_for_a_new_cut(node):
     prober.resume()
     wait_for("the node to be listed", lambda: node.redis.zscore("microgpu:nodes", node.name))
     node.cli("cordon", "node1", 0)
-    wait_for("the cordon", lambda: "cordoned" in node.cli("status"))
+    node.wait_until_status_says("cordoned")
     assert node.status()["cuts"][node.uuid(0)]["unit_mib"] == 1024
 
 
@@ -175,4 +175,4 @@ def test_a_gpu_that_someone_else_made_exclusive_is_not_time_sliced(node):
     with Machine(node.state_dir).change() as state:
         state.gpus[0].compute_mode = 3
     node.wait_for_healthy(2)
-    wait_for("the reason", lambda: "nvidia-smi -c DEFAULT" in node.cli("status"))
+    node.wait_until_status_says("nvidia-smi -c DEFAULT")

@@ -212,6 +212,10 @@ class Agent(Keys):
         assert result.returncode == status, result.stdout + result.stderr
         return result.stdout if status == 0 else result.stdout + result.stderr
 
+    def wait_until_status_says(self, text):
+        """The reporter hears of a change after the kubelet does, and after a job has ended."""
+        wait_for(f"the status to say {text!r}", lambda: text in self.cli("status"))
+
     def json(self, *words):
         return json.loads(self.cli(*words, "-o", "json"))
 
