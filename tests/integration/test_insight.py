@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 import time
 from datetime import datetime
+from operator import itemgetter
 from urllib.parse import quote
 
 import psutil
@@ -25,33 +26,35 @@ def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_r
         ends = {event["pod"]: event["time"] for event in joined.events("Released")}
         return datetime.fromisoformat(ends[pod]).timestamp() - admitted
 
+    def end(pod):
+        """A row does not say that its pod has ended; the row of a later pod does."""
+        joined.kubelet.delete(pod)
+        wait_for("its release", lambda: lifetime(pod.name.name))
+        later = joined.admit(f"after-{pod.name.name}")
+        return wait_for("a later pod", lambda: later.name.name in (found := rows()) and found)
+
     long, short = joined.admit("long", 2), joined.admit("short")
     admitted = time.time()  # not the Allocated event's: that waits for the pod's name
     joined.cli(
         "sim", "process", joined.table("devices")[long.units[0]]["index"], 9, "--pod-uid", long.uid
     )
-    wait_for("some use", lambda: rows().get("long", {}).get("used_seconds"), 60)
-    joined.kubelet.delete(short)
-    wait_for("its end", lambda: joined.events("Released"))
-    wait_for(
-        "its record", lambda: abs(rows()["short"]["allocated_seconds"] - lifetime("short")) < 1
-    )
+    wait_for("some use", lambda: rows()["long"]["used_seconds"], 60)
+    end(short)
     joined.process.kill()
     joined.process.wait()
     cluster_redis.wipe()
     joined.start()
     wait_for(  # so that a history which ended at the kill would be wrong by over a second
-        "more time", lambda: rows()["long"]["allocated_seconds"] / 2 > lifetime("short") + 2, 60
+        "more time", lambda: rows()["long"]["allocated_seconds"] / 2 > lifetime("short") + 3, 60
     )
-    joined.kubelet.delete(long)
-    wait_until_equal(lambda: len(joined.events("Released")), 2)
-    joined.admit("next")  # once it is in the history, so is the end of the others
-    before = wait_for("the next pod", lambda: "next" in (found := rows()) and found)
-    assert before.keys() == {"long", "short", "next"}
+    before = end(long)
+    assert before.keys() == {"long", "short", "after-long", "after-short"}
     for pod, gpus in (("long", 2), ("short", 1)):
         assert before[pod]["allocated_seconds"] / gpus == pytest.approx(lifetime(pod), abs=1)
+
     cluster_redis.wipe()
-    wait_until_equal(lambda: rows() | {"next": None}, before | {"next": None})
+    ended = itemgetter("long", "short")
+    wait_until_equal(lambda: ended(rows()), ended(before))
     (row,) = csv.DictReader(cluster_redis.cli("usage", "-o", "csv").splitlines())
     assert row["namespace"] == "default"
     assert "default" in cluster_redis.cli("usage", "--since", "7d", user="reader")
