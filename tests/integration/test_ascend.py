@@ -122,6 +122,8 @@ def test_network_and_switch_faults_withdraw_nothing_and_the_files_apply_live(nod
     )
     wait_until_equal(lambda: node.status()["switch"]["state"], "unhealthy")
     assert (len(node.healthy(NPUS)), health(node, "Ascend910-0")["state"]) == (4, "healthy")
+    snapshot = node.state_dir / "plugin.json"
+    wait_for("the plugin to know", lambda: "RoCE link is down" in snapshot.read_text())
     assert node.kubelet.admit("a", NPUS, 2).units == ["Ascend910-2", "Ascend910-3"]
     node.cli("sim", "heal", 0)
     node.cli("sim", "switch", "[0x1,na,na,na]")
