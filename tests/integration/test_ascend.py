@@ -112,6 +112,10 @@ def test_a_group_is_reset_once_idle_and_a_repeated_fault_isolates_for_good(node)
 
 
 def test_network_and_switch_faults_withdraw_nothing_and_the_files_apply_live(node):
+    def preferred_pair():
+        node.kubelet.delete(trial := node.kubelet.admit("trial", NPUS, 2))
+        return trial.units
+
     files = write_files(node.folder / "faults", fault_files(link_seconds=1))
     node.start(SIMULATE="4xascend910a3", ASCEND_FAULT_CONFIG=files).wait_for_healthy(4, NPUS)
     node.cli("sim", "fault", 0, "--code", LINK)
@@ -122,9 +126,8 @@ def test_network_and_switch_faults_withdraw_nothing_and_the_files_apply_live(nod
     )
     wait_until_equal(lambda: node.status()["switch"]["state"], "unhealthy")
     assert (len(node.healthy(NPUS)), health(node, "Ascend910-0")["state"]) == (4, "healthy")
-    snapshot = node.state_dir / "plugin.json"
-    wait_for("the plugin to know", lambda: "RoCE link is down" in snapshot.read_text())
-    assert node.kubelet.admit("a", NPUS, 2).units == ["Ascend910-2", "Ascend910-3"]
+    wait_until_equal(preferred_pair, ["Ascend910-2", "Ascend910-3"])
+    node.kubelet.admit("a", NPUS, 2)
     node.cli("sim", "heal", 0)
     node.cli("sim", "switch", "[0x1,na,na,na]")
     wait_for("both", lambda: node.events("NetworkHealthy") and node.events("SwitchHealthy"))
