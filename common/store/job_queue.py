@@ -158,6 +158,15 @@ def waiting_orders(server: Server, nodes: Sequence[str]) -> list[tuple[str, Orde
     return [(node, JobQueue(server, node).read(id)) for node, ids in queues for id in ids or ()]
 
 
+def taken_by(server: Server, nodes: Sequence[str], job_id: str) -> str | None:
+    """The one of these nodes that has taken the job off its queue."""
+    with server.guarded() as client:
+        pipe = client.pipeline(transaction=False)
+        pipe.hmget(_job_key(job_id.encode(errors="replace")), ["worker_name"])
+        (worker,) = replies(pipe)[0] or [None]
+    return next((node for node in nodes if worker == queue_name(node).encode()), None)
+
+
 def forget_queue(pipe: Pipeline, node: str) -> None:
     name = queue_name(node)
     pipe.delete(queue_key(node), *(f"rq:{kind}:{name}" for kind in _KEYS_BY_QUEUE))

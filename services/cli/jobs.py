@@ -18,6 +18,7 @@ from common.model.record import utc_now
 from common.store import job_sender, keys
 from common.store.connection import StoreUnavailable
 from common.store.fleet import Fleet
+from common.store.job_queue import taken_by
 from common.text import printable
 from common.views.jobs import all_orders, row_of
 from services.cli.fleet_access import chosen_nodes, open_fleet
@@ -25,6 +26,7 @@ from services.cli.output import Failure, as_json, duration, say
 
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 15.0  # beyond an order's expiry, for its node to say so
+RECORD_SECONDS = 15.0  # enough for a stuck worker or reporter to be replaced
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,31 @@ class Sending:
 
 def find_order(fleet: Fleet, job_id: str, nodes: Sequence[str]) -> tuple[str, Order]:
     names = [presence.node for presence in chosen_nodes(fleet, nodes)]
-    matches = [(node, order) for node, order in all_orders(fleet, names) if order.id == job_id]
+    matches = _orders_with_id(fleet, names, job_id)
+    if not matches and (node := taken_by(fleet.server, names, job_id)):
+        return _await_record(fleet, node, job_id)
     if not matches:
         raise UserError(f"there is no job {job_id[:100]!r}; `microgpu jobs list` shows those kept")
     if len(matches) > 1:
         raise UserError(f"{len(matches)} nodes have a job {job_id}; choose one with --node")
+    return matches[0]
+
+
+def _orders_with_id(fleet: Fleet, nodes: Sequence[str], job_id: str) -> list[tuple[str, Order]]:
+    return [(node, order) for node, order in all_orders(fleet, nodes) if order.id == job_id]
+
+
+def _await_record(fleet: Fleet, node: str, job_id: str) -> tuple[str, Order]:
+    """A job leaves the queue before its node has published it, and the mirror has copied that."""
+    click.echo(printable(f"{node} has taken job {job_id}; waiting for its record"), err=True)
+    deadline = time.monotonic() + RECORD_SECONDS
+    while not (matches := _orders_with_id(fleet, [node], job_id)):
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"{node} took job {job_id[:100]!r}, but has not reported it or no longer keeps it; "
+                "see `microgpu status`"
+            )
+        time.sleep(POLL_SECONDS)
     return matches[0]
 
 
@@ -72,7 +94,7 @@ def send(
         click.echo(f"{node} has been silent for {silence}; the job waits for it", err=True)
     order, earlier = Order.new(job_id, action, parsed, utc_now()), None
     everyone = [presence.node for presence in fleet.nodes()] if sending.job_id else []
-    for other_node, known in (pair for pair in all_orders(fleet, everyone) if pair[1].id == job_id):
+    for other_node, known in _orders_with_id(fleet, everyone, job_id):
         if known.state == "refused":
             earlier = known if other_node == node else earlier
         elif other_node != node or not known.asks_the_same(order):

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.agent import clean_environment
+from tests.support.agent import MICROGPU, clean_environment
 from tests.support.waiting import wait_for, wait_until_equal
 
 
@@ -99,6 +99,23 @@ def test_a_job_for_an_absent_node_is_listed_and_can_be_taken_back(joined, cluste
     joined.start()
     cluster_redis.cli("cordon", "node1", 1)
     assert job not in joined.table("jobs")
+
+
+def test_a_job_that_has_left_the_queue_is_found_before_its_record_arrives(joined, cluster_redis):
+    reporter = joined.child("reporter")
+    reporter.suspend()
+    job = cluster_redis.queue("node1").enqueue("microgpu.cordon", gpu=0)
+    outcome(job)
+    env = clean_environment() | {"CLUSTER_REDIS_URL": cluster_redis.url("reader")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([MICROGPU, "jobs", "wait", job.id], env=env, text=True, **pipes) as cli:
+        assert "waiting for its record" in cli.stderr.readline()
+        reporter.resume()
+        assert (cli.stdout.read(), cli.wait(30)) == ("node1: GPU 0 is cordoned\n", 0)
+
+    job.connection.hset("rq:job:forgotten", "worker_name", "microgpu:node1")
+    assert "no longer keeps it" in cluster_redis.cli("jobs", "show", "forgotten", status=2)
+    assert "there is no job" in cluster_redis.cli("jobs", "show", "never-sent", status=2)
 
 
 def test_wrong_orders_and_awkward_text(running):
