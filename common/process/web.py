@@ -1,8 +1,6 @@
 """A JSON web service for the cluster's processes. The node's own do without Flask."""
 
 import logging
-import signal
-import sys
 
 import flask
 import msgspec
@@ -10,6 +8,7 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from common.errors import UserError
+from common.process.stopping import exit_on_sigterm
 from common.store.connection import StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -45,6 +44,6 @@ def serve_app(
     except (OSError, ValueError) as error:
         fix = f"check --{name}-host and --{name}-port"
         raise UserError(f"cannot listen on {host}:{port}: {error}; {fix}") from error
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-    log.info("the %s is at http://%s:%d/", name, f"[{host}]" if ":" in host else host, port)
-    server.run()
+    with exit_on_sigterm():
+        log.info("the %s is at http://%s:%d/", name, f"[{host}]" if ":" in host else host, port)
+        server.run()

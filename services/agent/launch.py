@@ -3,10 +3,9 @@
 import importlib
 import logging
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import NoReturn
 
 from common.config.limits import require_writable_folder
@@ -19,6 +18,7 @@ from common.process.locks import become_only
 from common.process.logs import configure_logging
 from common.process.pulse import Pulse
 from common.process.service import FreshProcessNeeded, Service
+from common.process.stopping import Stopped, exit_on_sigterm
 from common.statefile import refuse_newer_files
 from common.store.connection import StoreUnavailable, cluster_server, node_server
 from common.store.node import NodeStore
@@ -56,18 +56,18 @@ def prepare(settings: Settings, roles: Sequence[str], services: Sequence[str]) -
 
 def run_service(name: str, settings: Settings, pulse: Pulse) -> int:
     """Run until SIGTERM, and return the exit status."""
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
     try:
-        signal.signal(signal.SIGTERM, stop)
+        with exit_on_sigterm():
+            return _run(name, settings, pulse)
+    except (Stopped, KeyboardInterrupt):
+        return 0
+
+
+def _run(name: str, settings: Settings, pulse: Pulse) -> int:
+    try:
         configure_logging(settings, name)
         exit_when_a_thread_fails()
         _module(name).run(Service(name, settings, pulse))
-    except KeyboardInterrupt:
-        return 0
     except FreshProcessNeeded as need:
         log.info("%s; starting a fresh %s", need, name)
         return EXIT_FRESH

@@ -98,8 +98,6 @@ class Supervisor:
                 signal.signal(number, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
             status = child.main(child.pulse)
-        except KeyboardInterrupt:  # SIGTERM came while the service was ending already
-            status = 0
         except BaseException:
             log.exception("%s failed", child.name)
         finally:

@@ -3,15 +3,15 @@
 import itertools
 import random
 import shutil
-import signal
-import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from common.config.limits import require_socket_path, require_writable_folder
 from common.config.settings import Settings
 from common.errors import UserError
 from common.kube.standin import AdmissionError, StandInKubelet
+from common.process.stopping import exit_on_sigterm
 
 MARK = "stand-in"
 TURN_SECONDS = 2.0
@@ -28,7 +28,11 @@ def run_kubelet(settings: Settings, with_pods: bool, say: Callable[[str], None])
     for earlier in (folder / "pods", folder / "logs"):  # the pods of an earlier run are over
         if earlier.exists():
             shutil.rmtree(earlier)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    with exit_on_sigterm():
+        _serve(folder, with_pods, say)
+
+
+def _serve(folder: Path, with_pods: bool, say: Callable[[str], None]) -> None:
     kubelet, dice = StandInKubelet(folder, folder / "logs"), random.Random(0)
     kubelet.start()
     say(f"a stand-in kubelet is serving {folder}")

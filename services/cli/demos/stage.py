@@ -15,6 +15,7 @@ from typing import TypeVar
 from common.config.settings import OPTIONS, Settings
 from common.kube.standin import AdmissionError
 from common.process.lifetime import die_with
+from common.process.stopping import exit_on_sigterm
 from common.store.connection import StoreUnavailable
 from common.store.program import fetch_redis_server
 from services.cli.output import Failure
@@ -88,10 +89,9 @@ class Stage:
 @contextmanager
 def open_stage() -> Iterator[Stage]:
     fetch_redis_server()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     # A long TMPDIR would leave no room for the sockets' paths.
     parent = None if len(tempfile.gettempdir()) < 25 else "/tmp"
-    with ExitStack() as cleanup:
+    with exit_on_sigterm(128 + signal.SIGTERM), ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="mgpu", dir=parent))
         stage = Stage(Path(folder), cleanup)
         try:
