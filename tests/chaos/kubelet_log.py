@@ -1,4 +1,4 @@
-"""The pods that a kubelet has refused, from its own log."""
+"""The pods that a kubelet has refused or killed, from its own log."""
 
 import re
 from datetime import datetime
@@ -8,6 +8,11 @@ _LINE = re.compile(
     r'^.(\d{4} \S+) .*"(Starting device plugin registration server|Pod admission denied'
     r"|State pushed for device plugin|Processed device updates for resource"
     r'|Mark all resources Unhealthy for resource)"(.*)',
+    re.MULTILINE,
+)
+_KILL = re.compile(
+    r'^.(\d{4} \S+) .*"Killing container with a grace period" pod="default/([^"]+)"'
+    r'.* containerName="([^"]+)"',
     re.MULTILINE,
 )
 
@@ -22,7 +27,7 @@ class Denial(NamedTuple):
 def denials(path):
     found, start, came, taken = {}, 0.0, {}, set()
     for stamp, what, rest in _LINE.findall(path.read_text(errors="replace")):
-        at = datetime.strptime(f"{datetime.now().year}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()
+        at = _seconds(stamp)
         resource = "".join(re.findall(r"example\.com/\w+", rest)[:1])
         if what.startswith("Starting"):
             start, came, taken = at, {}, set()
@@ -40,3 +45,13 @@ def denials(path):
         pod: Denial(start, at, came.get(resource, float("inf")), had_list)
         for pod, (start, at, came, resource, had_list) in found.items()
     }
+
+
+def graces(path):
+    """When the kubelet first told each container, by pod and name, to end."""
+    kills = reversed(_KILL.findall(path.read_text(errors="replace")))
+    return {(pod, container): _seconds(stamp) for stamp, pod, container in kills}
+
+
+def _seconds(stamp):
+    return datetime.strptime(f"{datetime.now().year}{stamp}", "%Y%m%d %H:%M:%S.%f").timestamp()

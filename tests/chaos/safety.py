@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import psutil
 
 from tests.chaos import truth
-from tests.chaos.kubelet_log import denials
+from tests.chaos.kubelet_log import denials, graces
 from tests.chaos.workload import EXCLUSIVE
 
 LOOK_SECONDS = 0.1
@@ -54,7 +54,7 @@ class Safety:
         self.ran |= {one.pod for one in running}
 
     def _suspect(self, rule, *containers):
-        now = time.monotonic()
+        now = time.time()  # as in the kubelet's log
         self._suspicions.setdefault((rule, containers), [now, now])[1] = now
 
     def _plugin_is_up(self):
@@ -74,10 +74,14 @@ class Safety:
         with self._lock:
             suspicions, ended = self._suspicions, self._ended
             self._suspicions, self._ended = {}, set()
-        denied = denials(self._node.folder / "k/log/kubelet.log")
+        log = self._node.folder / "k/log/kubelet.log"
+        denied, told_to_end = denials(log), graces(log)
         for (rule, containers), (first, last) in suspicions.items():
             names = {one.pod for one in containers}
-            if names & self._workload.forced and last - first <= self._forced_seconds:
+            forced = [(one.pod, one.name) for one in containers if one.pod in self._workload.forced]
+            # A busy kubelet hands the device on at once, but begins the old container's grace late.
+            began = [told_to_end.get(one, first) for one in forced if rule == "shared"]
+            if forced and last - max([first, *began]) <= self._forced_seconds:
                 self.longest_overlap = max(self.longest_overlap, last - first + LOOK_SECONDS)
                 self.apart[f"{rule} after a forced delete"] += 1
             elif names & denied.keys():  # that pod's death is judged below

@@ -1,12 +1,16 @@
 """The chaos run's checker objects to what it should."""
 
+from datetime import datetime
+from types import SimpleNamespace
+
 import pytest
 
 from tests.chaos import agreement
 from tests.chaos.agreement import Record, World
 from tests.chaos.breaks import BREAKS
+from tests.chaos.safety import Safety
 from tests.chaos.seeds import copy_source
-from tests.chaos.truth import Grant
+from tests.chaos.truth import Container, Grant
 
 GPU = "GPU-1"
 STATUS = {"ready": True, "pools": {GPU: "r"}}
@@ -47,6 +51,33 @@ def test_an_order_may_wait_only_for_a_pod_that_is_there():
     waiting = held_by("job j")._replace(jobs={"j": JOB | {"waiting_for": "default/a to end"}})
     assert "order" in broken_rules(waiting, offered=())
     assert "order" not in broken_rules(waiting, [POD], offered=())
+
+
+@pytest.mark.parametrize(
+    ("rule", "forced", "seconds", "is_excused"),
+    [
+        ("shared", {"old"}, 2.9, True),
+        ("shared", {"old"}, 3.1, False),
+        ("shared", set(), 0.5, False),
+        ("destroyed", {"old"}, 1.9, True),
+        ("destroyed", {"old"}, 2.1, False),
+    ],
+)
+def test_a_forced_delete_excuses_only_the_grace(tmp_path, rule, forced, seconds, is_excused):
+    killed = datetime(datetime.now().year, 6, 1, 12)
+    (tmp_path / "k/log").mkdir(parents=True)
+    (tmp_path / "k/log/kubelet.log").write_text(
+        f'I{killed:%m%d %H:%M:%S.%f} 1 a.go:1] "Killing container with a grace period" '
+        'pod="default/old" podUID="uid" containerName="main" gracePeriod=2\n'
+    )
+    workload = SimpleNamespace(forced=forced, deleted={"old"})
+    safety = Safety(SimpleNamespace(folder=tmp_path), workload, None, patience=1)
+    old, first = (
+        Container("old", "main", "r", True, "uid", frozenset({GPU})),
+        killed.timestamp() - 1,
+    )
+    safety._suspicions[rule, (old, old._replace(pod="new"))] = [first, first + seconds]
+    assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else [rule])
 
 
 @pytest.mark.parametrize("rule", BREAKS)
