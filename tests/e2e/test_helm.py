@@ -123,7 +123,10 @@ def test_a_node_is_taken_over_upgraded_and_handed_back_under_running_pods(cluste
         "all,secrets,configmaps,networkpolicies,serviceaccounts,clusterroles,clusterrolebindings"
     )
     assert "microgpu" not in release.kubectl("get", kinds, "-o", "name")
+    # On our stale count, the scheduler would send the pod before the other plugin has registered.
+    wait_until_equal(lambda: cluster.allocatable(GPU), 0, 90)
     with rival():
+        wait_until_equal(lambda: cluster.allocatable(GPU), 4, 90)
         cluster.start_pod("theirs-again", asking(GPU))
     assert {name: life for name, life in cluster.lives().items() if name in lives} == lives
     cluster.remove_workloads()
