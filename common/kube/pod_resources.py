@@ -1,6 +1,7 @@
 """Ask the kubelet which pods have which units."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from common.kube import rpc
 from common.kube.proto import podresources_pb2 as pb
 from common.model.pods import Grant, ListedPod, Listing, PodName
 
-TIMEOUT_SECONDS = 2.0
+# Its answers have an entry for each unit. With 87,000 they took 0.7 s, and 6.5 s on a busy node.
+TIMEOUT_SECONDS = 20.0
+WAITING_SECONDS = 1.0
 
 
 class KubeletUnavailable(Exception):
@@ -18,8 +21,16 @@ class KubeletUnavailable(Exception):
 
 
 class PodResources:
-    def __init__(self, kubelet_dir: Path) -> None:
+    def __init__(
+        self,
+        kubelet_dir: Path,
+        seconds: float = TIMEOUT_SECONDS,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`while_waiting` is called for each second that an answer takes."""
         self.socket = kubelet_dir / "pod-resources" / rpc.KUBELET_SOCKET
+        self._seconds = seconds
+        self._while_waiting = while_waiting
         self._client: rpc.Client | None = None
 
     def list(self) -> Listing:
@@ -40,7 +51,7 @@ class PodResources:
     def _call(self, method: str, request: Any) -> Any:
         self._client = self._client or rpc.Client(self.socket, rpc.POD_RESOURCES)
         try:
-            return self._client.call(method, request, TIMEOUT_SECONDS)
+            return self._result(self._client.begin(method, request, self._seconds))
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED or "disabled" in str(error.details()):
                 return None
@@ -49,6 +60,13 @@ class PodResources:
             raise KubeletUnavailable(
                 f"cannot ask the kubelet at {self.socket} for its pods: {rpc.describe(error)}"
             ) from error
+
+    def _result(self, reply: Any) -> Any:
+        while True:  # the call's own deadline ends it
+            try:
+                return reply.result(WAITING_SECONDS)
+            except grpc.FutureTimeoutError:
+                self._while_waiting()
 
 
 def _listed(pod: Any) -> ListedPod:

@@ -79,6 +79,7 @@ class StandInKubelet:
         self.pods: dict[PodName, Pod] = {}
         self.ever_offered: set[str] = set()  # every unit that was sent as healthy
         self.answers_empty = False  # as the real one does while it starts
+        self.answer_seconds = 0.0  # the real one is slow with many units on a busy node
         self._dir = kubelet_dir
         self._logs = pod_logs_dir
         self._plugin_dir = kubelet_dir / "device-plugins"
@@ -198,6 +199,7 @@ class StandInKubelet:
         return pb.Empty()
 
     def _list(self, request: Any, context: grpc.ServicerContext) -> Any:
+        time.sleep(self.answer_seconds)
         reply = resources_pb.ListPodResourcesResponse()
         for pod in [] if self.answers_empty else list(self.pods.values()):
             entry = reply.pod_resources.add(namespace=pod.name.namespace, name=pod.name.name)
@@ -207,6 +209,7 @@ class StandInKubelet:
         return reply
 
     def _allocatable(self, request: Any, context: grpc.ServicerContext) -> Any:
+        time.sleep(self.answer_seconds)
         reply = resources_pb.AllocatableResourcesResponse()
         for resource in list(self.plugins):
             reply.devices.add(resource_name=resource, device_ids=self.healthy(resource))

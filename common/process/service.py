@@ -110,6 +110,14 @@ class Service:
                 pause = RETRY_SECONDS
             self.was_woken = self._wake.wait(TICK_SECONDS if pause is None else pause)
 
+    def show_life(self) -> None:
+        """For a step that waits long, which the supervisor and the status would take for stuck."""
+        self.pulse.beat()
+        try:
+            self.flush()
+        except StoreUnavailable as error:
+            self._note_store(str(error))
+
     def flush(self) -> None:
         """Write the waiting events, and the report if it changed or is due."""
         events = list(self._outbox)

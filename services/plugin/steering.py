@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 NEWS_SECONDS = 3.0  # the kubelet hears of a pod a moment before we do
+LIST_SECONDS = 2.0  # the kubelet admits no other pod while we wait
 VNPU_SECONDS = 15.0
 RETRY_SECONDS = 0.05
 KEPT = 1000
@@ -31,7 +32,7 @@ class Steering:
         self._resource = resource
         self._board = board
         self._settings = settings
-        self._kubelet = PodResources(settings.kubelet_dir)
+        self._kubelet = PodResources(settings.kubelet_dir, LIST_SECONDS)
         self._parts: dict[frozenset[str], Device | None] = {}  # what some cores stand for
 
     def prefer(

@@ -15,7 +15,7 @@ FOLDER_SECONDS = 2.0  # a pod's folder is made just after its admission
 class Sight:
     """One look at every source. None stands for a source that did not answer."""
 
-    now: float  # monotonic
+    now: float  # monotonic, when the look began
     node: str
     claims: tuple[Claim, ...]  # the new ones
     checkpoint: Mapping[str, tuple[Grant, ...]] | None  # read before the listing
@@ -23,6 +23,12 @@ class Sight:
     folders: frozenset[str] | None
     log_names: Mapping[str, PodName]
     api_pods: Mapping[str, ApiPod]  # may be stale, so only what it says counts, not what it lacks
+    took: float = 0.0
+
+    @property
+    def ended(self) -> float:
+        """A wait runs from the end of one look to the start of another, so slowness cuts none."""
+        return self.now + self.took
 
 
 @dataclass(frozen=True)
@@ -76,11 +82,11 @@ def _follow_run(run: KubeletRun, sight: Sight, wanted: set[PodName]) -> KubeletR
         run = KubeletRun(listing.kubelet)
     # A kubelet that cannot reach the API server lists its static pods and no others, for ever.
     synced = any(not pod.name.endswith(f"-{sight.node}") for pod in listing.pods)
-    empty_since = sight.now if run.empty_since is None else run.empty_since
+    empty_since = sight.ended if run.empty_since is None else run.empty_since
     return KubeletRun(
         run.id,
         has_listed=(run.has_listed & wanted).union(listing.pods),
-        synced_at=sight.now if run.synced_at is None and synced else run.synced_at,
+        synced_at=sight.ended if run.synced_at is None and synced else run.synced_at,
         empty_since=None if listing.pods else empty_since,
     )
 

@@ -38,7 +38,7 @@ class Leftovers:
         past = [(key, name) for key, name in self._owners.items() if key not in owners]
         self._owners = dict(past[-KEPT_OWNERS:]) | owners
         strays = dict(_strays(devices, readings, allocations, self._service.settings.host_programs))
-        self._since = {key: self._since.get(key, sight.now) for key in strays}
+        self._since = {key: self._since.get(key, sight.ended) for key in strays}
         known = {(left.device, left.pid): left for left in self.found}
         # Of a device that cannot be read just now, what was known stands.
         found = [left for left in self.found if left.device in devices.keys() - readings.keys()]

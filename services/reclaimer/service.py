@@ -30,6 +30,7 @@ from services.reclaimer.reconcile import Ledger, Scope, reconcile
 INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED, keys.APPLIED)
 POLL_SECONDS = 1.0  # the kubelet announces no release
 EAGER_SECONDS = 0.05  # the kubelet allows all its clients together 100 calls a second
+SLOW_SECONDS = 2.0
 
 
 def check(settings: Settings) -> None:
@@ -44,7 +45,7 @@ def run(service: Service) -> None:
 class Reclaimer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._kubelet = PodResources(service.settings.kubelet_dir)
+        self._kubelet = PodResources(service.settings.kubelet_dir, while_waiting=self._wait_on)
         self._ledger: Ledger | None = None
         self._scope = Scope()
         self._devices: Mapping[str, Device] = {}
@@ -70,6 +71,7 @@ class Reclaimer:
         ledger = self._ledger or self._stored_ledger()
         # The order matters: each source is read after those whose news it must already hold.
         view = store.read_current(*INPUT_KEYS, keys.READINGS)
+        redis_run = store.server.run  # Redis may restart while the kubelet makes us wait
         claims, self._cursor = store.entries(keys.CLAIMS, self._cursor)
         advertised = view[keys.ADVERTISED] or Advertised()
         self._follow_scope(view, advertised)
@@ -90,7 +92,7 @@ class Reclaimer:
             confirmed_holds=confirmed(self._shown_holds, sight.now),
             mps_clients=mps_clients(allocations.values(), self._applied),
             leftovers=self._inspection.leftovers.found,
-            redis_run=store.server.run,
+            redis_run=redis_run,
         )
         labels = self._labels.labels if self._labels else None
         store.publish(
@@ -166,14 +168,19 @@ class Reclaimer:
             awaited = advertised.holds.keys() - confirmed(shown_before, now)
             units = self._kubelet.allocatable_units() if awaited else set()
             offered = None if units is None else set(map(UnitOwners(self._devices), units))
+            answered = time.monotonic()
             listing = self._kubelet.list()
             if checkpoint is not None and self._devices:  # without them, short IDs name nothing
-                self._shown_holds = shown_since(shown_before, advertised.holds, offered, now)
+                self._shown_holds = shown_since(shown_before, advertised.holds, offered, answered)
             service.warning("kubelet", unreadable)
         except KubeletUnavailable as error:
             service.warning("kubelet", f"{error}; nothing is released meanwhile")
+        took = time.monotonic() - now
+        if took < SLOW_SECONDS:
+            service.warning("kubelet slow", None)
         return Sight(
             now=now,
+            took=took,
             node=settings.node_name,
             claims=tuple(claims),
             checkpoint=checkpoint,
@@ -182,6 +189,15 @@ class Reclaimer:
             log_names=kubelet_files.names_from_logs(settings.pod_logs_dir),
             api_pods=api_pods,
         )
+
+    def _wait_on(self) -> None:
+        if time.monotonic() - self._looked_at >= SLOW_SECONDS:
+            self._service.warning(
+                "kubelet slow",
+                f"the kubelet takes over {SLOW_SECONDS:g} s to list its pods and devices, so "
+                "releases and holds are late; look at its load, or use fewer, larger units",
+            )
+        self._service.show_life()
 
     def _tell(self, old: Mapping[str, Allocation], new: Mapping[str, Allocation]) -> None:
         for kind, verb, left, right in (

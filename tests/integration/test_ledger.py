@@ -1,5 +1,6 @@
 import json
 
+from common.process.pulse import SILENCE_SECONDS
 from tests.support.agent import RESOURCE, SERVICES
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -54,6 +55,30 @@ def test_an_empty_answer_from_a_restarted_kubelet_frees_nothing(running):
     wait_until_equal(lambda: running.status()["warnings"], [])
     assert len(running.ledger()) == 1
     assert running.events("Released") == []
+
+
+def test_a_kubelet_that_is_slower_than_the_supervisors_patience_is_waited_for(running):
+    pod = running.admit("a")
+    running.wait_for_true_ledger()
+    reclaimer = running.child("reclaimer").pid
+    running.kubelet.answer_seconds = SILENCE_SECONDS + 3
+    wait_for("a warning", lambda: "the kubelet takes over 2 s" in str(running.status()))
+    running.kubelet.finish(pod)
+
+    def released():
+        assert running.status()["ready"]
+        return not running.ledger()
+
+    wait_for("the release", released, 60)
+    running.kubelet.answer_seconds = 0
+    wait_until_equal(lambda: running.status()["warnings"], [])
+    assert running.child("reclaimer").pid == reclaimer
+
+
+def test_a_slow_kubelet_still_confirms_a_hold(running):
+    running.kubelet.answer_seconds = 2.5
+    running.cli("cordon", "node1", "0")
+    wait_for("it", lambda: json.loads(running.redis.get(running.key("ledger")))["confirmed_holds"])
 
 
 def test_stray_edits_are_mended(running):

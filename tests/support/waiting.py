@@ -2,8 +2,10 @@ import time
 
 import redis
 
-# What a probe meets before its writer has got that far: no Redis, no such field or row, no file.
-NOT_YET = (redis.RedisError, ConnectionError, LookupError, FileNotFoundError)
+from common.kube.pod_resources import KubeletUnavailable
+
+# What a probe meets before its writer has got that far: no server, no such field or row, no file.
+NOT_YET = (redis.RedisError, KubeletUnavailable, ConnectionError, LookupError, FileNotFoundError)
 
 
 def wait_for(what, probe, seconds=30):

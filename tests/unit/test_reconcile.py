@@ -63,6 +63,14 @@ def test_only_the_kubelet_that_listed_a_pod_can_free_it_by_staying_empty():
     assert after(RUNNING, restarted, replace(restarted, now=3600)).allocations
 
 
+def test_a_slow_answer_does_not_count_as_time_for_the_kubelet_to_settle():
+    other = Listing("k2", {PodName("default", "b"): ListedPod(frozenset(), ())})
+    for sight in (EMPTY, replace(EMPTY, listing=other)):
+        slow = replace(sight, took=10)
+        assert after(RUNNING, slow, replace(sight, now=10)).allocations
+        assert not after(RUNNING, slow, replace(sight, now=15)).allocations
+
+
 def test_a_name_used_again_gets_a_new_uid_and_time():
     later = NOW.replace(hour=5)
     again = replace(RUNNING, checkpoint={"u2": (GRANT,)}, claims=(Claim("r", ("GPU-0",), later),))
