@@ -13,6 +13,7 @@ from common.model.pods import Grant, ListedPod, Listing, PodName
 
 # Its answers have an entry for each unit. With 87,000 they took 0.7 s, and 6.5 s on a busy node.
 TIMEOUT_SECONDS = 20.0
+SLOW_SECONDS = 2.0  # from here on it is worth a warning
 WAITING_SECONDS = 1.0
 
 

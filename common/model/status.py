@@ -17,6 +17,7 @@ class ServiceReport(Record, frozen=True):
     problems: tuple[str, ...] = ()  # these keep the node from being ready
     warnings: tuple[str, ...] = ()
     topics: tuple[str, ...] = ()  # of both, in words that do not vary
+    catching_up: bool = False  # its keys may still tell of the time before its start
 
     def is_live(self, now: float) -> bool:
         return abs(now - self.beat) < SILENCE_SECONDS

@@ -39,6 +39,7 @@ class Service:
         self.pulse = pulse
         self.store = NodeStore(node_server(settings), settings.node_name)
         self.was_woken = True  # for this step; otherwise only time has passed
+        self.is_catching_up = False  # with what happened before its start; others may ask
         self._started = time.monotonic()
         self._outage_logged = False
         self._wake = threading.Event()
@@ -110,12 +111,13 @@ class Service:
                 pause = RETRY_SECONDS
             self.was_woken = self._wake.wait(TICK_SECONDS if pause is None else pause)
 
-    def show_life(self) -> None:
+    def show_life(self, *news: keys.Content) -> None:
         """For a step that waits long, which the supervisor and the status would take for stuck."""
         self.pulse.beat()
         try:
+            self.store.publish(*news)
             self.flush()
-        except StoreUnavailable as error:
+        except (StoreUnavailable, UserError) as error:
             self._note_store(str(error))
 
     def flush(self) -> None:
@@ -131,11 +133,11 @@ class Service:
         problems = tuple(message for blocks, message in conditions if blocks)
         warnings = tuple(message for blocks, message in conditions if not blocks)
         last, now = self._reported, time.monotonic()
-        changed = last is None or (last.problems, last.warnings) != (problems, warnings)
+        state = problems, warnings, self.is_catching_up
+        changed = last is None or (last.problems, last.warnings, last.catching_up) != state
         if last is None or changed or now - last.beat > TICK_SECONDS * 0.9:
-            report = ServiceReport(
-                os.getpid(), now, self.pulse.restarts, problems, warnings, topics
-            )
+            pid, restarts, catching_up = os.getpid(), self.pulse.restarts, self.is_catching_up
+            report = ServiceReport(pid, now, restarts, problems, warnings, topics, catching_up)
             self.store.report(self.name, report, announce=changed)
             self._reported = report
 

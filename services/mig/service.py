@@ -45,6 +45,7 @@ INPUT_KEYS = (
 CONFIG = "config"  # the owner of holds that a change of config needs
 LEFTOVER = "leftover"
 FIRST_LEDGER_SECONDS = 2.0
+SLOW_LEDGER_SECONDS = 45.0  # while the reclaimer is at it: two answers of a slow kubelet
 
 
 def check(settings: Settings) -> None:
@@ -96,7 +97,7 @@ class Worker:
         if self._desk.scene is None and not has_ledger:
             # Pods may have these devices under another name, which the first ledger will show.
             self._first_look = self._first_look or time.monotonic()
-            if time.monotonic() - self._first_look < FIRST_LEDGER_SECONDS:
+            if time.monotonic() - self._first_look < self._patience_for_ledger(scene):
                 return 0.1
         self._desk.show(scene)
         if (labels := view[keys.LABELS] if self._desk.api else {}) is not None:
@@ -115,6 +116,13 @@ class Worker:
         self._lender.step(scene, view[keys.CHOICES])
         self._publish(self._desk.state, scene)
         return STILL_SECONDS if self._config.is_changing else None
+
+    def _patience_for_ledger(self, scene: Scene) -> float:
+        reclaimer = self._service.store.read(keys.SERVICES)[keys.SERVICES].get("reclaimer")
+        is_coming = scene.ledger.epoch != scene.inventory.epoch
+        if is_coming and reclaimer and reclaimer.is_live(time.monotonic()):
+            return SLOW_LEDGER_SECONDS
+        return FIRST_LEDGER_SECONDS
 
     def _take_back(self) -> None:
         """Our file is lost, but Redis may still have what it held."""

@@ -72,4 +72,4 @@ class Inspection:
             ),
         ]
         can_serve = any(n.healthy and n.registered for n in advertised.resources.values())
-        self._rescue.follow(findings, can_serve)
+        self._rescue.follow(findings, can_serve, sight)

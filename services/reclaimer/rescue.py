@@ -10,6 +10,7 @@ from common.kube.eviction import evict
 from common.process.service import Service
 from common.store.permits import FleetCap
 from services.reclaimer.backoff import Backoff
+from services.reclaimer.evidence import Sight
 from services.reclaimer.findings import Finding
 
 EVICTION_GAP_SECONDS = 1.0
@@ -38,14 +39,14 @@ class Rescue:
     def has_cases(self) -> bool:
         return bool(self._cases)
 
-    def follow(self, findings: Iterable[Finding], can_serve: bool) -> None:
-        now, found = time.monotonic(), {(f.uid, f.kind): f for f in findings}
+    def follow(self, findings: Iterable[Finding], can_serve: bool, sight: Sight) -> None:
+        now, found = sight.ended, {(f.uid, f.kind): f for f in findings}
         self._cases = {key: self._cases.get(key, _Case(now)) for key in found}
         if not any(finding.flees for finding in found.values()):
             self._service.warning("evictions", None)
         for key, finding in found.items():
             case = self._cases[key]
-            if now - case.since < finding.patience:
+            if finding.patience and sight.now - case.since < finding.patience:
                 continue
             if not case.told:
                 case.told = True

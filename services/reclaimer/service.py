@@ -8,7 +8,7 @@ from common.config.limits import require_socket_path
 from common.config.settings import Settings
 from common.kube import kubelet_files
 from common.kube.api import find_api_server
-from common.kube.pod_resources import KubeletUnavailable, PodResources
+from common.kube.pod_resources import SLOW_SECONDS, KubeletUnavailable, PodResources
 from common.kube.watch import LabelWatch, PodWatch
 from common.model.advertised import Advertised
 from common.model.allocation import Allocation, Claim, LedgerState
@@ -21,7 +21,7 @@ from common.process.service import REST_SECONDS, Service
 from common.store import keys
 from common.store.node import View
 from services.reclaimer.confirm import confirmed, shown_since
-from services.reclaimer.evidence import KubeletRun, Memory, Sight
+from services.reclaimer.evidence import EMPTY_SECONDS, KubeletRun, Memory, Sight
 from services.reclaimer.inspection import Inspection
 from services.reclaimer.mps_clients import mps_clients
 from services.reclaimer.pins import pinned_units
@@ -30,7 +30,10 @@ from services.reclaimer.reconcile import Ledger, Scope, reconcile
 INPUT_KEYS = (keys.INVENTORY, keys.DEVICES, keys.HEALTH, keys.ADVERTISED, keys.APPLIED)
 POLL_SECONDS = 1.0  # the kubelet announces no release
 EAGER_SECONDS = 0.05  # the kubelet allows all its clients together 100 calls a second
-SLOW_SECONDS = 2.0
+SLOW = (
+    f"the kubelet takes over {SLOW_SECONDS:g} s to list its pods and devices, so releases and "
+    "holds are late; look at its load, or use fewer, larger units"
+)
 
 
 def check(settings: Settings) -> None:
@@ -53,6 +56,8 @@ class Reclaimer:
         self._cursor: str | None = None
         self._shown_holds: dict[str, float] = {}
         self._looked_at = 0.0
+        self._caught_up_at: float | None = None
+        service.is_catching_up = True
         self._pinned: tuple[str, ...] = ()
         self._pods: PodWatch | None = None
         self._labels: LabelWatch | None = None
@@ -68,7 +73,7 @@ class Reclaimer:
     def step(self) -> float | None:
         time.sleep(max(0, self._looked_at + EAGER_SECONDS - time.monotonic()))
         store = self._service.store
-        ledger = self._ledger or self._stored_ledger()
+        ledger = self._ledger = self._ledger or self._stored_ledger()
         # The order matters: each source is read after those whose news it must already hold.
         view = store.read_current(*INPUT_KEYS, keys.READINGS)
         redis_run = store.server.run  # Redis may restart while the kubelet makes us wait
@@ -81,6 +86,8 @@ class Reclaimer:
         allocations = self._ledger.allocations
         self._tell(ledger.allocations, allocations)
         run = self._ledger.memory.run
+        if sight.took >= SLOW_SECONDS:  # no pod is to be evicted for what has since passed
+            view = store.read_current(*INPUT_KEYS, keys.READINGS)
         self._inspection.follow(view, sight, ledger.allocations, allocations, self._scope.resources)
         self._pinned = pinned_units(allocations.values(), sight.api_pods, set(self._pinned))
         state = LedgerState(
@@ -94,13 +101,12 @@ class Reclaimer:
             leftovers=self._inspection.leftovers.found,
             redis_run=redis_run,
         )
-        labels = self._labels.labels if self._labels else None
         store.publish(
-            keys.ALLOCATIONS.holding(allocations),
-            keys.LEDGER.holding(state),
-            keys.LABELS.holding(labels),
-            keys.CHOICES.holding(self._choices(allocations)),
+            keys.ALLOCATIONS.holding(allocations), keys.LEDGER.holding(state), *self._api_news()
         )
+        # Only a look that began this long after the first can release every pod that has ended.
+        self._caught_up_at = self._caught_up_at or sight.ended + EMPTY_SECONDS
+        self._service.is_catching_up = sight.now < self._caught_up_at
         api_trouble = self._api_trouble()
         self._service.warning("api", api_trouble)
 
@@ -110,14 +116,20 @@ class Reclaimer:
         nameless = any(not a.pod_uid for k, a in allocations.items() if k not in ledger.allocations)
         if sight.listing and (fresh_claim or unconfirmed or nameless):
             return EAGER_SECONDS
+        if self._service.is_catching_up:
+            return POLL_SECONDS
         if self._ledger.is_settled(sight) and not (self._inspection.is_waiting or api_trouble):
             return REST_SECONDS
         return POLL_SECONDS if state.busy else None
 
-    def _choices(self, allocations: Mapping[str, Allocation]) -> dict[str, Choice] | None:
+    def _api_news(self) -> list[keys.Content]:
+        labels = self._labels.labels if self._labels else None
+        return [keys.LABELS.holding(labels), keys.CHOICES.holding(self._choices())]
+
+    def _choices(self) -> dict[str, Choice] | None:
         if not (self._service.settings.volcano and self._pods and self._pods.has_listed):
             return None
-        holders = {entry.pod_uid for entry in allocations.values()}
+        holders = {entry.pod_uid for entry in (self._ledger or Ledger()).allocations.values()}
         return {
             uid: pod.choice
             for uid, pod in self._pods.pods.items()
@@ -176,8 +188,7 @@ class Reclaimer:
         except KubeletUnavailable as error:
             service.warning("kubelet", f"{error}; nothing is released meanwhile")
         took = time.monotonic() - now
-        if took < SLOW_SECONDS:
-            service.warning("kubelet slow", None)
+        service.warning("kubelet slow", SLOW if took >= SLOW_SECONDS else None)
         return Sight(
             now=now,
             took=took,
@@ -192,12 +203,8 @@ class Reclaimer:
 
     def _wait_on(self) -> None:
         if time.monotonic() - self._looked_at >= SLOW_SECONDS:
-            self._service.warning(
-                "kubelet slow",
-                f"the kubelet takes over {SLOW_SECONDS:g} s to list its pods and devices, so "
-                "releases and holds are late; look at its load, or use fewer, larger units",
-            )
-        self._service.show_life()
+            self._service.warning("kubelet slow", SLOW)
+        self._service.show_life(*self._api_news())
 
     def _tell(self, old: Mapping[str, Allocation], new: Mapping[str, Allocation]) -> None:
         for kind, verb, left, right in (

@@ -94,7 +94,8 @@ class UsageBook:
             self._trusted_from = None
             return True
         self._trusted_from = self._trusted_from or time.monotonic() + DOUBT_SECONDS
-        return time.monotonic() >= self._trusted_from
+        reclaimer = view[keys.SERVICES]["reclaimer"]
+        return time.monotonic() >= self._trusted_from and not reclaimer.catching_up
 
     def _file(self, day: int) -> StateFile[UsageDay]:
         return StateFile(self._folder / f"{date_of(day)}.json", UsageDay)

@@ -2,6 +2,8 @@ from tests.support.cluster import container, pod_spec
 from tests.support.cordon_churn import cordon_under_churn
 from tests.support.waiting import wait_for, wait_until_equal
 
+DEPLOY = "nvidia.com/gpu.deploy.device-plugin"
+
 
 def kubernetes_events(cluster, reason):
     events = cluster.get("events", f"--field-selector=reason={reason}")["items"]
@@ -89,8 +91,7 @@ def test_a_fault_is_an_event_on_the_node_and_on_its_pod_only(cluster, agent):
 
 def test_the_gpu_operators_pause_label_releases_the_driver(cluster, agent):
     def label(value):
-        words = f"nvidia.com/gpu.deploy.device-plugin={value}"
-        cluster.kubectl("label", "--overwrite", "node", "node1", words)
+        cluster.kubectl("label", "--overwrite", "node", "node1", f"{DEPLOY}={value}")
 
     agent.start()
     label("paused-for-driver-upgrade")
@@ -101,6 +102,19 @@ def test_the_gpu_operators_pause_label_releases_the_driver(cluster, agent):
     wait_until_equal(
         lambda: (len(cluster.offered()), agent.status()["driver_version"]), (8, "590.1")
     )
+
+
+def test_a_label_does_not_wait_for_a_kubelet_that_hangs(cluster, agent):
+    agent.start()
+    cluster.run("sh", "-c", "kill -STOP $(cat /run/kubelet.pid)")
+    try:
+        wait_for("a warning", lambda: "the kubelet takes over" in str(agent.status()))
+        cluster.kubectl("label", "--overwrite", "node", "node1", f"{DEPLOY}=paused-for-a-test")
+        wait_for("the release", lambda: agent.events("DriverReleased"))
+        assert "DEADLINE_EXCEEDED" not in agent.log.read_text()
+    finally:
+        cluster.run("sh", "-c", "kill -CONT $(cat /run/kubelet.pid)")
+        cluster.kubectl("label", "node", "node1", f"{DEPLOY}-")
 
 
 def test_a_cordon_under_churn_fails_no_pod(cluster, agent):

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import psutil
 import pytest
 
+from services.reporter.meter import GAP_SECONDS
 from tests.support.agent import MICROGPU, RESOURCE, clean_environment, fetch, free_port, is_running
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -59,6 +60,26 @@ def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_r
     assert row["namespace"] == "default"
     assert "default" in cluster_redis.cli("usage", "--since", "7d", user="reader")
     assert "cannot read the time" in cluster_redis.cli("usage", "--since", "x", status=2)
+
+
+def test_a_pod_that_ended_unseen_is_not_billed_while_the_kubelet_is_slow_to_say_so(running):
+    def billed():
+        rows = running.json("usage", "--by", "pod")["rows"]
+        return {row["pod"]: row["allocated_seconds"] for row in rows}
+
+    began, pod = time.time(), running.admit("gone")
+    wait_for("some use", lambda: "gone" in billed())
+    running.stop()
+    running.kubelet.delete(pod)
+    lifetime = time.time() - began
+    wait_for("a gap in the history", lambda: time.time() - began > lifetime + GAP_SECONDS)
+    running.kubelet.answer_seconds = 9
+    running.start()
+    wait_until_equal(running.ledger, set())
+    running.kubelet.answer_seconds = 0
+    running.admit("later")
+    wait_for("a later pod", lambda: "later" in billed(), 60)
+    assert billed()["gone"] <= lifetime + 1
 
 
 def test_dcgm_metrics_name_the_pod_and_end_with_the_prober(running):

@@ -79,6 +79,7 @@ def test_a_slow_kubelet_still_confirms_a_hold(running):
     running.kubelet.answer_seconds = 2.5
     running.cli("cordon", "node1", "0")
     wait_for("it", lambda: json.loads(running.redis.get(running.key("ledger")))["confirmed_holds"])
+    assert "s to list its pods" in running.cli("doctor")
 
 
 def test_stray_edits_are_mended(running):

@@ -146,8 +146,10 @@ def test_a_new_config_moves_a_gpu_only_after_its_pod_ends(running):
     running.wait_until_status_says("line 2: unknown key 'pool'")
 
 
-def test_a_gpu_in_use_under_a_forgotten_name_is_not_offered_again(running):
+@pytest.mark.parametrize("answer_seconds", [0, 5])
+def test_a_gpu_in_use_under_a_forgotten_name_is_not_offered_again(running, answer_seconds):
     pod = running.admit("a")
+    running.kubelet.answer_seconds = answer_seconds
     config = running.folder / "config.yaml"
     config.write_text("version: 1\npools: [{resource: a.com/b}, {resource: a.com/c, devices: 9}]")
     running.stop()
@@ -157,6 +159,7 @@ def test_a_gpu_in_use_under_a_forgotten_name_is_not_offered_again(running):
     running.start(CONFIG_FILE=config).wait_for_healthy(3, "a.com/b")
     first = running.kubelet.plugins["a.com/b"].lists[0]
     assert [device.ID for device in first.devices if device.health == "Unhealthy"] == pod.units
+    running.kubelet.answer_seconds = 0
     wait_for(
         "a warning", lambda: "picks no device of this node for a.com/c" in str(running.status())
     )

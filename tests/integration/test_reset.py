@@ -28,6 +28,13 @@ def test_a_reset_waits_for_the_pod_and_gives_back_a_layout_made_by_hand(running)
     assert running.layout(0) == ["1g.5gb", "2g.10gb", "3g.20gb"]
 
 
+def test_a_slow_kubelet_does_not_use_up_the_time_that_a_process_has_to_end(running):
+    running.cli("sim", "process", 0, 77)
+    running.kubelet.answer_seconds = 4  # a hold takes at least three answers to confirm
+    job = running.cli("reset", "node1", 0, "--no-wait").strip()
+    wait_for("it to wait", lambda: "77 to end" in running.table("jobs")[job]["waiting_for"], 60)
+
+
 def test_a_worker_killed_after_the_reset_still_restores_the_layout(running):
     running.cli("sim", "mig", 0, "3g.20gb", "3g.20gb")
     running.wait_for_healthy(5)

@@ -7,7 +7,7 @@ from common.kube.access import lacking_rights
 from common.kube.api import ApiError, ApiServer, find_api_server
 from common.kube.candidates import candidate_of
 from common.kube.kubelet_files import CheckpointUnreadable, registered_units
-from common.kube.pod_resources import KubeletUnavailable, PodResources
+from common.kube.pod_resources import SLOW_SECONDS, KubeletUnavailable, PodResources
 from common.kube.rivals import is_listening, rivals_for
 from common.kube.rpc import KUBELET_SOCKET
 from common.model.finding import Finding
@@ -22,10 +22,15 @@ def kubelet(patient: Patient) -> Iterator[Finding]:
     if not is_listening(path := settings.plugin_dir / KUBELET_SOCKET):
         yield Finding("kubelet", "problem", f"nothing listens on {path}", fix)
         return
+    began = time.monotonic()
     try:
         pods = PodResources(settings.kubelet_dir).list().pods
     except KubeletUnavailable as error:
         yield Finding("kubelet", "problem", str(error), fix)
+        return
+    if (took := time.monotonic() - began) >= SLOW_SECONDS:
+        fix = "look at its load, or use fewer, larger units"
+        yield Finding("kubelet", "warning", f"it took {took:.0f} s to list its pods", fix)
     else:
         yield Finding("kubelet", "ok", f"both sockets answer, and it has {len(pods)} pods")
 

@@ -1,5 +1,6 @@
 """Reset a GPU, and clear a verdict."""
 
+import time
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -8,7 +9,6 @@ from common.model.device import family
 from common.model.health import Health, Remedy
 from common.model.holds import Hold
 from common.model.orders import Order
-from common.model.record import utc_now
 from services.mig.cutter import Cutter, CutterLost, Reset
 from services.mig.desk import Desk, Scene
 from services.mig.layouts.change import Outcome
@@ -107,9 +107,11 @@ def follow_reset(progress: Progress) -> str:
 
 def _await_idle(progress: Progress, gpu: str, holds: list[Hold]) -> None:
     desk, order, group = progress.desk, progress.order, [hold.device for hold in holds]
-    waits, began = order.arguments["when_idle"] or order.arguments["evict"], utc_now()
+    waits = order.arguments["when_idle"] or order.arguments["evict"]
+    free_since: float | None = None  # of pods; an MPS server is only stopped from then on
 
     def lacking() -> str | None:
+        nonlocal free_since
         state, scene = desk.state, progress.scene
         if state.releases:
             return "the driver to be resumed"
@@ -118,7 +120,8 @@ def _await_idle(progress: Progress, gpu: str, holds: list[Hold]) -> None:
         if obstacle := not_yet_free(holds, scene):
             return obstacle
         process = next(filter(None, (process_on(member, scene) for member in group)), None)
-        if process and not waits and (utc_now() - began).total_seconds() > PROCESS_SECONDS:
+        free_since = free_since or time.monotonic()
+        if process and not waits and time.monotonic() - free_since > PROCESS_SECONDS:
             raise OrderEnded(f"{process} is in the way; end it, or give --when-idle", "refused")
         return f"{process} to end" if process else None
 
