@@ -1,4 +1,5 @@
 import json
+import re
 
 from common.process.pulse import SILENCE_SECONDS
 from tests.support.agent import RESOURCE, SERVICES
@@ -79,7 +80,7 @@ def test_a_slow_kubelet_still_confirms_a_hold(running):
     running.kubelet.answer_seconds = 2.5
     running.cli("cordon", "node1", "0")
     wait_for("it", lambda: json.loads(running.redis.get(running.key("ledger")))["confirmed_holds"])
-    assert "s to list its pods" in running.cli("doctor")
+    assert re.search(r"warning +kubelet +it took \d+ s", running.cli("doctor"))
 
 
 def test_stray_edits_are_mended(running):
