@@ -39,5 +39,5 @@ def test_a_dead_gpus_pod_moves_and_the_gpu_is_reset_until_its_budget_is_spent(cl
     wait_for("an Event", lambda: "own fault" in cluster.kubectl("describe", "pod", second))
     for each in range(3):
         agent.cli("sim", "fault", each, "--xid", 79)
-    wait_for("an Event", lambda: "no pod is evicted" in cluster.kubectl("describe", "pod", second))
+    cluster.wait_for_event("no pod is evicted", second)
     assert len(agent.events("Evicted")) == 1

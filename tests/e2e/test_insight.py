@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 
 from tests.support.agent import MICROGPU, RESOURCE, clean_environment
 from tests.support.cluster import asking, container, pod_spec
@@ -19,7 +20,7 @@ def inside(cluster, agent, *words, **variables):
     return json.loads(done.stdout)
 
 
-def test_why_names_each_cause_and_labels_follow_mig(cluster, agent):
+def test_why_names_each_cause_and_labels_follow_mig(cluster, agent, request):
     def expect(pod, cause, words, *containers, **fields):
         if containers:
             cluster.create("Pod", pod, pod_spec(*containers, **fields))
@@ -35,6 +36,7 @@ def test_why_names_each_cause_and_labels_follow_mig(cluster, agent):
         return cluster.get("node", "node1")["metadata"]["labels"]
 
     cluster.kubectl("label", "node", "node1", "nvidia.com/gpu.machine=by-hand")
+    request.addfinalizer(partial(cluster.kubectl, "label", "node/node1", "nvidia.com/gpu.machine-"))
     agent.configure(
         {"resource": "nvidia.com/mig-{profile}"},
         {"resource": RESOURCE, "devices": [0, 1, 2]},
@@ -74,7 +76,6 @@ def test_why_names_each_cause_and_labels_follow_mig(cluster, agent):
     agent.stop()
     agent.launch(NODE_LABELS="false")
     wait_until_equal(lambda: [k for k in labels() if "nvidia" in k], ["nvidia.com/gpu.machine"])
-    cluster.kubectl("label", "node", "node1", "nvidia.com/gpu.machine-")
 
 
 def test_doctor_finds_nothing_on_a_sound_node_and_each_planted_fault(cluster, agent):

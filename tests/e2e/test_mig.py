@@ -4,6 +4,7 @@ from tests.support.cluster import asking, container, pod_spec
 from tests.support.waiting import wait_for, wait_until_equal
 
 LABEL = "nvidia.com/mig.config"
+REFUSED = "UnexpectedAdmissionError"
 
 
 def test_the_rest_of_a_gpu_is_recut_beside_a_running_pod(cluster, agent):
@@ -74,18 +75,20 @@ def test_a_reboot_in_which_the_kubelet_starts_first(cluster, agent):
     cluster.deploy("kept")
     cluster.start_pod("bare")
     wait_until_equal(pods, [("bare", "Running"), ("kept", "Running")])
+    names = list(cluster.lives())
 
     agent.stop()
     agent.cli("sim", "reboot")
     cluster.reboot_kubelet()
-    cluster.wait_for_phase("bare", "Failed")
-    assert cluster.get("pod", "bare")["status"]["reason"] == "UnexpectedAdmissionError"
+    for name in names:
+        assert cluster.wait_for_phase(name, "Failed")["status"]["reason"] == REFUSED
     agent.launch()
     wait_until_equal(pods, [("bare", "Failed"), ("kept", "Running")], 120)
-    wait_until_equal(
-        lambda: {device for _, _, device in agent.ledger()} < agent.table("devices").keys(), True
+    wait_for(
+        "the new pod's instance",
+        lambda: set() < {device for *_, device in agent.ledger()} < set(agent.table("devices")),
     )
-    assert "starts before the agent" in cluster.kubectl("describe", "pod", "bare")
+    cluster.wait_for_event("starts before the agent", "bare")
 
     (survivor,) = wait_for("the ledger", lambda: {pod for pod, _, _ in agent.ledger()})
     agent.cli("sim", "reload-driver")

@@ -33,14 +33,15 @@ def watching_for_destroyed_devices(cluster, machine):
             watcher.result()
 
 
-@pytest.mark.timeout(1800)  # up to 600 s beside the other clusters; each step has its own limit
+@pytest.mark.timeout(1800)  # up to 800 s beside the other clusters; each step has its own limit
 def test_fifty_changes_under_churn_never_take_an_instance_from_a_pod(cluster, agent):
     def has_a_pod():
         devices = agent.table("devices")
         return any(devices[id]["index"] == 0 for _, _, id in agent.ledger() if id in devices)
 
     agent.launch(SIMULATE="2xa100-40gb").wait_until_ready()
-    agent.cli("mig", "apply", "2g.10gb=3")
+    agent.cli("mig", "apply", "2g.10gb=3", "--gpu", 0)
+    agent.cli("mig", "apply", "7g.40gb", "--gpu", 1)  # never changed, so one pod at a time will do
     layouts = (["3g.20gb", "1g.5gb=3"], ["2g.10gb=3"], ["1g.5gb=2", "2g.10gb=2"])
     watching = watching_for_destroyed_devices(cluster, Machine(agent.state_dir))
     with watching as seen, churning(cluster) as ends:

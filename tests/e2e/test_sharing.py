@@ -37,7 +37,7 @@ def test_sixteen_pods_share_an_rtx3090_and_one_that_takes_more_is_evicted(cluste
     assert report["fits"][MEMORY]["pods"] == 16
     cluster.deploy("many", asking(MEMORY, 15), replicas=17)
     wait_until_equal(cluster.phases, {"Running": 16, "Pending": 1}, 120)
-    assert f"Insufficient {MEMORY}" in cluster.kubectl("get", "events")
+    cluster.wait_for_event(f"Insufficient {MEMORY}")
 
     greedy = next(iter(agent.table("allocations").values()))
     agent.cli("sim", "process", 0, 77, "--memory", 1600, "--pod-uid", greedy["pod_uid"])
@@ -116,11 +116,11 @@ def test_a_request_that_no_single_gpu_holds_never_starts_and_causes_no_storm(clu
     assert (third - first).total_seconds() > 25, "the next is 40 s later"
     assert len(seen) <= 4
     assert any("no single GPU of this node had room for 6" in reason for reason in reasons)
-    assert "PodDoesNotFit" in cluster.kubectl("get", "events")
+    cluster.wait_for_event("PodDoesNotFit")
 
     cluster.kubectl("delete", "deployment", "big")
     cluster.create("Pod", "bare", pod_spec(asking(MEMORY, 6)))
-    wait_for("an Event", lambda: "delete it" in cluster.kubectl("describe", "pod", "bare"))
+    cluster.wait_for_event("delete it", "bare")
 
 
 def test_pods_under_nvidias_unit_ids_are_taken_over(cluster, agent):

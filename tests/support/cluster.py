@@ -110,6 +110,11 @@ class Cluster:
         wait_until_equal(lambda: self.get("pod", name)["status"]["phase"], phase, 90)
         return self.get("pod", name)
 
+    def wait_for_event(self, words, pod=None):
+        """An Event follows what it tells of, by a way of its own."""
+        about = [f"--field-selector=involvedObject.name={pod}"] if pod else []
+        wait_for(f"an Event with {words!r}", lambda: words in self.kubectl("get", "events", *about))
+
     def inside(self, pod, script):
         return self.kubectl("exec", pod, "--", "sh", "-c", script).strip()
 

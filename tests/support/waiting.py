@@ -12,7 +12,7 @@ def wait_for(what, probe, seconds=30):
     """The first true result of `probe`. At the deadline, its last error is given as the cause."""
     deadline = time.monotonic() + seconds
     while True:
-        cause = None
+        cause, began = None, time.monotonic()
         try:
             if last := probe():
                 return last
@@ -20,7 +20,8 @@ def wait_for(what, probe, seconds=30):
             last = cause = error
         if time.monotonic() >= deadline:
             raise AssertionError(f"waited {seconds} s for {what}; last saw {last!r}") from cause
-        time.sleep(0.02)
+        # A probe that starts a program would take the CPU from that which it waits for.
+        time.sleep(min(max(0.02, 2 * (time.monotonic() - began)), 1))
 
 
 def wait_until_equal(probe, expected, seconds=30):
