@@ -9,6 +9,7 @@ import psutil
 
 from tests.chaos import truth
 from tests.chaos.kubelet_log import denials, graces
+from tests.chaos.runtime_log import cancelled_starts
 from tests.chaos.workload import EXCLUSIVE
 
 LOOK_SECONDS = 0.1
@@ -23,7 +24,8 @@ class Safety:
         self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
         self._node, self._workload, self._admin = node, workload, admin
         self._running, self._gpus_of = set(), defaultdict(set)
-        self._suspicions, self._ended, self._lock = {}, set(), threading.Lock()
+        self._suspicions, self._ended, self._lock = {}, {}, threading.Lock()
+        self._seen_at = 0.0
         self._plugin = None
 
     def watch(self, stop):
@@ -37,6 +39,7 @@ class Safety:
             was_up, looked_at = is_up, began
 
     def _look(self):
+        now = time.time()
         devices, running = truth.hardware(self._node.sim_dir), truth.containers()
         for one in running - self._running:  # a pod keeps its init container's devices too
             kept = {grant.unit for grant in truth.init_grants() if grant.uid == one.uid}
@@ -49,8 +52,8 @@ class Safety:
             may_share = one.resource == other.resource and one.resource not in EXCLUSIVE
             if one.devices & other.devices and not may_share:
                 self._suspect("shared", one, other)
-        self._ended |= {one for one in self._running - running if one.lasting}
-        self._running = running
+        self._ended |= {one: self._seen_at for one in self._running - running if one.lasting}
+        self._running, self._seen_at = running, now
         self.ran |= {one.pod for one in running}
 
     def _suspect(self, rule, *containers):
@@ -73,7 +76,7 @@ class Safety:
     def judge(self, pods):
         with self._lock:
             suspicions, ended = self._suspicions, self._ended
-            self._suspicions, self._ended = {}, set()
+            self._suspicions, self._ended = {}, {}
         log = self._node.folder / "k/log/kubelet.log"
         denied, told_to_end = denials(log), graces(log)
         for (rule, containers), (first, last) in suspicions.items():
@@ -88,7 +91,10 @@ class Safety:
                 self.apart[f"{rule} while the kubelet killed a pod that it had refused"] += 1
             else:
                 yield rule, f"for {last - first + LOOK_SECONDS:.1f} s: {containers}"
-        for name in {one.pod for one in ended} - self._workload.deleted:
+        cancelled = cancelled_starts(log.with_name("containerd.log"))
+        unborn = {c for c, seen in ended.items() if seen < cancelled.get((c.pod, c.name), 0)}
+        self.apart.update("its start was cancelled by the kubelet" for _ in unborn)
+        for name in {one.pod for one in ended.keys() - unborn} - self._workload.deleted:
             if cause := self._cause_of_death(name, pods, denied):
                 self.apart[cause] += 1
             else:
