@@ -95,7 +95,10 @@ class Safety:
         unborn = {c for c, seen in ended.items() if seen < cancelled.get((c.pod, c.name), 0)}
         self.apart.update("its start was cancelled by the kubelet" for _ in unborn)
         for name in {one.pod for one in ended.keys() - unborn} - self._workload.deleted:
-            if cause := self._cause_of_death(name, pods, denied):
+            # Our pods never restart, so a main container that fails to start ends its sidecar.
+            if (name, "main") in cancelled and name not in denied:
+                self.apart["its start was cancelled by the kubelet"] += 1
+            elif cause := self._cause_of_death(name, pods, denied):
                 self.apart[cause] += 1
             else:
                 why = denied.get(name, "no one asked for that")
