@@ -70,6 +70,7 @@ def test_a_forced_delete_excuses_only_the_grace(tmp_path, rule, forced, seconds,
         f'I{killed:%m%d %H:%M:%S.%f} 1 a.go:1] "Killing container with a grace period" '
         'pod="default/old" podUID="uid" containerName="main" gracePeriod=2\n'
     )
+    (tmp_path / "k/log/containerd.log").touch()
     workload = SimpleNamespace(forced=forced, deleted={"old"})
     safety = Safety(SimpleNamespace(folder=tmp_path), workload, None, patience=1)
     old, first = (
@@ -78,6 +79,36 @@ def test_a_forced_delete_excuses_only_the_grace(tmp_path, rule, forced, seconds,
     )
     safety._suspicions[rule, (old, old._replace(pod="new"))] = [first, first + seconds]
     assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else [rule])
+
+
+CANCELLED_AT_100 = r"""
+msg="RunPodSandbox for &M{Name:a,Uid:uid,} returns sandbox id \"s1\""
+msg="CreateContainer within sandbox \"s1\" for &M{Name:main,} returns container id \"c1\""
+time="1970-01-01T00:01:40Z" msg="StartContainer for \"c1\" failed" error="context canceled"
+"""
+REFUSED = 'I0601 12:00:00.0 1 a.go:1] "Pod admission denied" pod="default/a" example.com/whole'
+
+
+@pytest.mark.parametrize(
+    ("pod", "container", "last_seen", "kubelet_log", "is_excused"),
+    [
+        ("a", "main", 99, REFUSED, True),
+        ("a", "main", 101, REFUSED, False),
+        ("a", "sidecar", 101, "", True),
+        ("a", "sidecar", 101, REFUSED, False),
+        ("b", "main", 99, "", False),
+    ],
+)
+def test_a_cancelled_start_excuses_no_other_death(
+    tmp_path, pod, container, last_seen, kubelet_log, is_excused
+):
+    (tmp_path / "k/log").mkdir(parents=True)
+    (tmp_path / "k/log/kubelet.log").write_text(kubelet_log)
+    (tmp_path / "k/log/containerd.log").write_text(CANCELLED_AT_100)
+    node = SimpleNamespace(folder=tmp_path, outages={"plugin": []})
+    safety = Safety(node, SimpleNamespace(deleted=set()), SimpleNamespace(evicting={}), patience=1)
+    safety._ended[Container(pod, container, "r", True, "uid", frozenset({GPU}))] = last_seen
+    assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else ["killed"])
 
 
 @pytest.mark.parametrize("rule", BREAKS)
