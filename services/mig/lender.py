@@ -33,9 +33,12 @@ class Lender:
         is_cutting = self._cutting and self._cutting.is_alive()
         if choices is None or is_cutting or desk.state.lease or not desk.prober_has_looked:
             return
+        on_demand = {id for id, entry in applied.assignments.items() if entry.cut.on_demand}
+        if not scene.ledger.speaks_for(scene.inventory.epoch, on_demand & scene.partitions.keys()):
+            return  # after a wipe the choices come first, and every chip would look free
         lent, changes = {uid: id for uid, id in applied.lent.items() if uid in choices}, {}
         for id, assignment in applied.assignments.items():
-            if assignment.cut.on_demand and (npu := scene.partitions.get(id)):
+            if id in on_demand and (npu := scene.partitions.get(id)):
                 is_taken = _is_taken_whole(id, assignment.cut.units, scene)
                 wanted = {} if is_taken else _wanted(npu, assignment.resource, choices, scene)
                 _lend(npu, wanted, lent)
