@@ -104,9 +104,7 @@ class Reclaimer:
         store.publish(
             keys.ALLOCATIONS.holding(allocations), keys.LEDGER.holding(state), *self._api_news()
         )
-        # Only a look that began this long after the first can release every pod that has ended.
-        self._caught_up_at = self._caught_up_at or sight.ended + EMPTY_SECONDS
-        self._service.is_catching_up = sight.now < self._caught_up_at
+        self._follow_catching_up(sight, allocations)
         api_trouble = self._api_trouble()
         self._service.warning("api", api_trouble)
 
@@ -121,6 +119,14 @@ class Reclaimer:
         if self._ledger.is_settled(sight) and not (self._inspection.is_waiting or api_trouble):
             return REST_SECONDS
         return POLL_SECONDS if state.busy else None
+
+    def _follow_catching_up(self, sight: Sight, allocations: Mapping[str, Allocation]) -> None:
+        """It lasts while the ledger may name a pod that ended before our start."""
+        if self._service.is_catching_up and sight.listing:
+            # A listed name may be a new pod's, which takes some seconds to tell.
+            self._caught_up_at = self._caught_up_at or sight.ended + EMPTY_SECONDS
+            all_are_listed = _pods_of(allocations).issubset(sight.listing.pods)
+            self._service.is_catching_up = sight.now < self._caught_up_at or not all_are_listed
 
     def _api_news(self) -> list[keys.Content]:
         labels = self._labels.labels if self._labels else None

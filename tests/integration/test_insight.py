@@ -13,7 +13,10 @@ from urllib.parse import quote
 import psutil
 import pytest
 
+from common.kube.standin import Pod
+from common.model.pods import PodName
 from services.reporter.meter import GAP_SECONDS
+from services.reporter.usage import DOUBT_SECONDS
 from tests.support.agent import MICROGPU, RESOURCE, clean_environment, fetch, free_port, is_running
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -62,13 +65,13 @@ def test_usage_is_right_to_the_second_across_a_kill_and_a_wipe(joined, cluster_r
     assert "cannot read the time" in cluster_redis.cli("usage", "--since", "x", status=2)
 
 
-def test_a_pod_that_ended_unseen_is_not_billed_while_the_kubelet_is_slow_to_say_so(running):
-    def billed():
-        rows = running.json("usage", "--by", "pod")["rows"]
-        return {row["pod"]: row["allocated_seconds"] for row in rows}
+def billed(node):
+    return {r["pod"]: r["allocated_seconds"] for r in node.json("usage", "--by", "pod")["rows"]}
 
+
+def test_a_pod_that_ended_unseen_is_not_billed_while_the_kubelet_is_slow_to_say_so(running):
     began, pod = time.time(), running.admit("gone")
-    wait_for("some use", lambda: "gone" in billed())
+    wait_for("some use", lambda: "gone" in billed(running))
     running.stop()
     running.kubelet.delete(pod)
     lifetime = time.time() - began
@@ -78,8 +81,36 @@ def test_a_pod_that_ended_unseen_is_not_billed_while_the_kubelet_is_slow_to_say_
     wait_until_equal(running.ledger, set())
     running.kubelet.answer_seconds = 0
     running.admit("later")
-    wait_for("a later pod", lambda: "later" in billed(), 60)
-    assert billed()["gone"] <= lifetime + 1
+    wait_for("a later pod", lambda: "later" in billed(running), 60)
+    assert billed(running)["gone"] <= lifetime + 1
+
+
+@pytest.mark.parametrize("state", ["down", "starting"])
+def test_a_pod_that_ended_unseen_is_not_billed_while_the_kubelet_cannot_say_so(running, state):
+    def looked_at():
+        return running.table("services")["reclaimer"]["beat"]
+
+    kept, began, gone = running.admit("kept"), time.time(), running.admit("gone")
+    wait_for("some use", lambda: "gone" in billed(running))
+    running.stop()
+    lifetime = time.time() - began
+    running.kubelet.stop()
+    if state == "starting":  # it knows only its static pods, until it reaches the API server
+        running.kubelet.pods = {(static := PodName("kube-system", "a-node1")): Pod(static, "")}
+        running.kubelet.start()
+    wait_for("a gap in the history", lambda: time.time() - began > lifetime + GAP_SECONDS)
+    back = time.monotonic()
+    running.launch()
+    wait_for("the agent's doubts to pass", lambda: looked_at() > back + 2.5 * DOUBT_SECONDS, 60)
+    running.kubelet.stop()
+    running.kubelet.pods = {kept.name: kept, gone.name: gone}
+    running.kubelet.delete(gone)
+    running.kubelet.start()
+    running.wait_for_healthy(4)
+    running.admit("later")
+    wait_for("a later pod", lambda: "later" in billed(running), 60)
+    assert billed(running)["gone"] <= lifetime + 1
+    assert billed(running)["kept"] > lifetime + GAP_SECONDS
 
 
 def test_dcgm_metrics_name_the_pod_and_end_with_the_prober(running):
