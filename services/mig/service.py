@@ -46,6 +46,10 @@ CONFIG = "config"  # the owner of holds that a change of config needs
 LEFTOVER = "leftover"
 FIRST_LEDGER_SECONDS = 2.0
 SLOW_LEDGER_SECONDS = 45.0  # while the reclaimer is at it: two answers of a slow kubelet
+LEDGER_IS_LATE = (
+    f"orders and changes of config wait, for up to {SLOW_LEDGER_SECONDS:g} s, until the kubelet "
+    "has said which devices are in use"
+)
 
 
 def check(settings: Settings) -> None:
@@ -93,12 +97,8 @@ class Worker:
         scene = self._scene(view)
         if scene is None:
             return None
-        has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, scene.devices.keys())
-        if self._desk.scene is None and not has_ledger:
-            # Pods may have these devices under another name, which the first ledger will show.
-            self._first_look = self._first_look or time.monotonic()
-            if time.monotonic() - self._first_look < self._patience_for_ledger(scene):
-                return 0.1
+        if self._desk.scene is None and self._awaits_first_ledger(scene):
+            return 0.1
         self._desk.show(scene)
         if (labels := view[keys.LABELS] if self._desk.api else {}) is not None:
             self._desk.update(lambda state: driver.follow_labels(state, labels))
@@ -116,6 +116,16 @@ class Worker:
         self._lender.step(scene, view[keys.CHOICES])
         self._publish(self._desk.state, scene)
         return STILL_SECONDS if self._config.is_changing else None
+
+    def _awaits_first_ledger(self, scene: Scene) -> bool:
+        """Pods may have these devices under another name, which the first ledger will show."""
+        self._first_look = self._first_look or time.monotonic()
+        waited = time.monotonic() - self._first_look
+        has_ledger = scene.ledger.speaks_for(scene.inventory.epoch, scene.devices.keys())
+        waits = not has_ledger and waited < self._patience_for_ledger(scene)
+        is_late = waits and waited >= FIRST_LEDGER_SECONDS
+        self._service.warning("ledger", LEDGER_IS_LATE if is_late else None)
+        return waits
 
     def _patience_for_ledger(self, scene: Scene) -> float:
         reclaimer = self._service.store.read(keys.SERVICES)[keys.SERVICES].get("reclaimer")

@@ -83,6 +83,15 @@ def test_a_slow_kubelet_still_confirms_a_hold(running):
     assert re.search(r"warning +kubelet +it took \d+ s", running.cli("doctor"))
 
 
+def test_the_worker_says_that_it_waits_for_a_slow_kubelet_after_a_start(running):
+    running.stop()
+    running.kubelet.answer_seconds = 15
+    running.launch()
+    wait_for("a warning", lambda: "orders and changes of config wait" in str(running.status()))
+    running.kubelet.answer_seconds = 0
+    wait_until_equal(lambda: running.status()["warnings"], [], 60)
+
+
 def test_stray_edits_are_mended(running):
     running.admit("a")
     running.wait_for_true_ledger()
