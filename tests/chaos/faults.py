@@ -70,8 +70,10 @@ def freeze(name, node, dice):
 
 
 def restart_kubelet(node, dice):
+    began = time.time()
     if not _send(node.process("kubelet"), dice.choice([signal.SIGTERM, signal.SIGKILL])):
         raise Missed
+    node.kubelet_stops.append(began)
     yield
 
 

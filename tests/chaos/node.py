@@ -25,6 +25,7 @@ class Node:
         self.hurt_gpus = set()  # struck, and not seen healthy since
         self.kept_down = set()
         self.outages = defaultdict(list)  # by process: from when until when
+        self.kubelet_stops = []  # when it was sent a signal
         self._processes, self._lock = {}, threading.Lock()
         self._mount_state_dir()
         self.clock = self._build_clock()

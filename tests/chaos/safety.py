@@ -1,6 +1,7 @@
 """What must hold at every moment. It is watched throughout, and judged after each burst."""
 
 import itertools
+import math
 import threading
 import time
 from collections import Counter, defaultdict
@@ -15,12 +16,14 @@ from tests.chaos.workload import EXCLUSIVE
 LOOK_SECONDS = 0.1
 FORCED_SECONDS = 2.0  # that the kubelet lets a container live after a forced delete
 LIST_SECONDS = 0.5  # for a plugin that is up to give a new kubelet its list
+STOP_SECONDS = 2.0  # for a kubelet to stop, and containerd to give up what it had asked for
 
 
 class Safety:
     def __init__(self, node, workload, admin, patience):
         self._list_seconds = LIST_SECONDS * patience
         self._forced_seconds = FORCED_SECONDS * patience
+        self._stop_seconds = STOP_SECONDS * patience
         self.ran, self.apart, self.longest_overlap = set(), Counter(), 0.0
         self._node, self._workload, self._admin = node, workload, admin
         self._running, self._gpus_of = set(), defaultdict(set)
@@ -91,18 +94,33 @@ class Safety:
                 self.apart[f"{rule} while the kubelet killed a pod that it had refused"] += 1
             else:
                 yield rule, f"for {last - first + LOOK_SECONDS:.1f} s: {containers}"
-        cancelled = cancelled_starts(log.with_name("containerd.log"))
-        unborn = {c for c, seen in ended.items() if seen < cancelled.get((c.pod, c.name), 0)}
-        self.apart.update("its start was cancelled by the kubelet" for _ in unborn)
+        unborn = self._ended_by_a_cancelled_start(ended, denied)
+        self.apart.update("its start was cancelled by the kubelet" for _ in {c.pod for c in unborn})
         for name in {one.pod for one in ended.keys() - unborn} - self._workload.deleted:
-            # Our pods never restart, so a main container that fails to start ends its sidecar.
-            if (name, "main") in cancelled and name not in denied:
-                self.apart["its start was cancelled by the kubelet"] += 1
-            elif cause := self._cause_of_death(name, pods, denied):
+            if cause := self._cause_of_death(name, pods, denied):
                 self.apart[cause] += 1
             else:
                 why = denied.get(name, "no one asked for that")
                 yield "killed", f"{name} was running and died: {why}"
+
+    def _ended_by_a_cancelled_start(self, ended, denied):
+        cancelled = {
+            container: at
+            for container, at in cancelled_starts(
+                self._node.folder / "k/log/containerd.log"
+            ).items()
+            if any(0 <= at - stop <= self._stop_seconds for stop in self._node.kubelet_stops)
+        }
+        unborn = {c for c, seen in ended.items() if seen < cancelled.get((c.pod, c.name), 0)}
+        # Our pods never restart, so a main container that fails to start ends its sidecar.
+        sidecars = {
+            one
+            for one, seen in ended.items()
+            if one.name == "sidecar"
+            and one.pod not in denied
+            and seen >= cancelled.get((one.pod, "main"), math.inf) - self._stop_seconds
+        }
+        return unborn | sidecars
 
     def _cause_of_death(self, name, pods, denied):
         gpus = self._gpus_of[name]

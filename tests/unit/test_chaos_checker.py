@@ -90,22 +90,27 @@ REFUSED = 'I0601 12:00:00.0 1 a.go:1] "Pod admission denied" pod="default/a" exa
 
 
 @pytest.mark.parametrize(
-    ("pod", "container", "last_seen", "kubelet_log", "is_excused"),
+    ("pod", "container", "last_seen", "kubelet_stop", "kubelet_log", "is_excused"),
     [
-        ("a", "main", 99, REFUSED, True),
-        ("a", "main", 101, REFUSED, False),
-        ("a", "sidecar", 101, "", True),
-        ("a", "sidecar", 101, REFUSED, False),
-        ("b", "main", 99, "", False),
+        ("a", "main", 99, 99.5, REFUSED, True),
+        ("a", "main", 99, 90, "", False),
+        ("a", "main", 99, 100.5, "", False),
+        ("a", "main", 101, 99.5, REFUSED, False),
+        ("a", "main", 101, 99.5, "", False),
+        ("a", "sidecar", 101, 99.5, "", True),
+        ("a", "sidecar", 50, 99.5, "", False),
+        ("a", "sidecar", 101, 99.5, REFUSED, False),
+        ("b", "main", 99, 99.5, "", False),
+        ("b", "sidecar", 101, 99.5, "", False),
     ],
 )
 def test_a_cancelled_start_excuses_no_other_death(
-    tmp_path, pod, container, last_seen, kubelet_log, is_excused
+    tmp_path, pod, container, last_seen, kubelet_stop, kubelet_log, is_excused
 ):
     (tmp_path / "k/log").mkdir(parents=True)
     (tmp_path / "k/log/kubelet.log").write_text(kubelet_log)
     (tmp_path / "k/log/containerd.log").write_text(CANCELLED_AT_100)
-    node = SimpleNamespace(folder=tmp_path, outages={"plugin": []})
+    node = SimpleNamespace(folder=tmp_path, outages={"plugin": []}, kubelet_stops=[kubelet_stop])
     safety = Safety(node, SimpleNamespace(deleted=set()), SimpleNamespace(evicting={}), patience=1)
     safety._ended[Container(pod, container, "r", True, "uid", frozenset({GPU}))] = last_seen
     assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else ["killed"])
