@@ -97,7 +97,7 @@ class Safety:
         unborn = self._ended_by_a_cancelled_start(ended, denied)
         self.apart.update("its start was cancelled by the kubelet" for _ in {c.pod for c in unborn})
         for name in {one.pod for one in ended.keys() - unborn} - self._workload.deleted:
-            if cause := self._cause_of_death(name, pods, denied):
+            if cause := self._cause_of_death(name, pods, denied, told_to_end):
                 self.apart[cause] += 1
             else:
                 why = denied.get(name, "no one asked for that")
@@ -122,8 +122,13 @@ class Safety:
         }
         return unborn | sidecars
 
-    def _cause_of_death(self, name, pods, denied):
+    def _cause_of_death(self, name, pods, denied, told_to_end):
         gpus = self._gpus_of[name]
+        is_deleted = name not in pods or "deletionTimestamp" in pods[name]["metadata"]
+        told = min((at for (pod, _), at in told_to_end.items() if pod == name), default=math.inf)
+        was_refused_first = name in denied and denied[name].at <= told
+        if is_deleted and gpus & set(self._admin.evicting.values()) and not was_refused_first:
+            return "evicted by an order"
         if name in denied:
             start, verdict, list_came, had_list = denied[name]
             until = max(verdict, start + self._list_seconds)
@@ -134,8 +139,4 @@ class Safety:
                 return "died in a kubelet restart before the plugin's list was due or taken in"
             if had_list and gpus & self._node.hurt_gpus:
                 return "died in a kubelet restart while its GPU had a fault"
-            return None
-        is_deleted = name not in pods or "deletionTimestamp" in pods[name]["metadata"]
-        if is_deleted and gpus & set(self._admin.evicting.values()):
-            return "evicted by an order"
         return None

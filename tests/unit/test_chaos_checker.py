@@ -116,6 +116,25 @@ def test_a_cancelled_start_excuses_no_other_death(
     assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else ["killed"])
 
 
+@pytest.mark.parametrize(
+    ("told_to_end", "evicting", "is_excused"),
+    [("11:59:59.0", {"j": 0}, True), ("12:00:01.0", {"j": 0}, False), ("11:59:59.0", {}, False)],
+)
+def test_an_eviction_excuses_only_a_later_refusal(tmp_path, told_to_end, evicting, is_excused):
+    (tmp_path / "k/log").mkdir(parents=True)
+    (tmp_path / "k/log/kubelet.log").write_text(
+        f'{REFUSED}\nI0601 {told_to_end} 1 a.go:1] "Killing container with a grace period" '
+        'pod="default/a" podUID="uid" containerName="main" gracePeriod=2\n'
+    )
+    (tmp_path / "k/log/containerd.log").touch()
+    node = SimpleNamespace(folder=tmp_path, outages={"plugin": []})
+    admin = SimpleNamespace(evicting=evicting)
+    safety = Safety(node, SimpleNamespace(deleted=set()), admin, patience=1)
+    safety._ended[Container("a", "main", "r", True, "uid", frozenset({GPU}))] = 0
+    safety._gpus_of["a"] = {0}
+    assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else ["killed"])
+
+
 @pytest.mark.parametrize("rule", BREAKS)
 def test_each_break_still_applies(tmp_path, rule):
     copy_source(tmp_path, BREAKS[rule])
