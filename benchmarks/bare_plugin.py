@@ -10,6 +10,7 @@ import grpc
 
 from common.kube import rpc
 from common.kube.proto import deviceplugin_pb2 as pb
+from services.plugin.service import take_priority
 
 IDS = [f"GPU-{index:036d}" for index in range(8)]
 
@@ -26,6 +27,7 @@ def list_and_watch(request, context):
 
 
 def main(folder):
+    take_priority()  # as ours does
     granted = {"envs": {"NVIDIA_VISIBLE_DEVICES": IDS[0]}}
     preferred = pb.PreferredAllocationResponse(container_responses=[{"deviceIDs": IDS[:4]}])
     handlers = {

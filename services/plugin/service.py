@@ -1,5 +1,6 @@
 """The plugin's loop: the only part of it that touches Redis."""
 
+import logging
 import os
 import time
 
@@ -21,6 +22,9 @@ from services.plugin.inputs import INPUT_KEYS, Inputs, merge_inputs
 from services.plugin.offer import Offer, build_offer
 from services.plugin.sockets import Sockets
 
+log = logging.getLogger(__name__)
+
+NICE_STEP = -10
 CLAIM_DELAY_SECONDS = 0.02  # lets the reply leave first
 BURST_SECONDS = 0.2  # while claims keep coming, so many share one write
 
@@ -32,7 +36,16 @@ def check(settings: Settings) -> None:
         raise UserError(f"cannot write to {folder}; run as root, or check --kubelet-dir")
 
 
+def take_priority() -> None:
+    """Only the plugin's lateness costs pods. Call it first: a thread takes its maker's priority."""
+    try:
+        os.nice(NICE_STEP)
+    except PermissionError:
+        log.debug("without CAP_SYS_NICE, the plugin runs at the other services' priority")
+
+
 def run(service: Service) -> None:
+    take_priority()
     plugin = Plugin(service)
     try:
         service.loop(plugin.step, follow=INPUT_KEYS)

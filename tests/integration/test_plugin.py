@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
 import signal
+import subprocess
 import threading
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -165,6 +168,18 @@ def test_a_gpu_in_use_under_a_forgotten_name_is_not_offered_again(running, answe
     )
     running.kubelet.delete(pod)
     running.wait_for_healthy(4, "a.com/b")
+
+
+def test_only_the_plugin_takes_a_higher_priority_and_with_all_its_threads(running):
+    def niceness(service):
+        found = set()
+        for thread in running.child(service).threads():
+            with suppress(ProcessLookupError):  # it has just ended
+                found.add(os.getpriority(os.PRIO_PROCESS, thread.id))
+        return found
+
+    allowed = int(subprocess.check_output(["nice", "-n", "-10", "nice"]))  # no lower without root
+    assert (niceness("plugin"), niceness("reporter")) == ({allowed}, {os.nice(0)})
 
 
 def test_a_device_without_a_cdi_spec_is_not_offered(node):
