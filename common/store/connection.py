@@ -154,5 +154,6 @@ def _describe(error: Exception) -> str:
         return "does not let this user do that"
     if isinstance(error, redis.ResponseError):
         # Redis may quote the arguments of the command, and that command may be AUTH.
-        return f"refused a command: {str(error).partition('with args')[0][-160:]}"
+        reason = str(error).partition("with args")[0].rpartition("of pipeline caused error: ")[2]
+        return f"refused a command: {reason[-160:].rstrip('. ,')}"
     return f"cannot be reached: {str(error).rpartition('. ')[2].rstrip('.')}"

@@ -9,7 +9,7 @@ import pytest
 from common.hardware.simulator.machine import Machine
 from common.model.event import Event
 from common.store import changes, keys, mirror
-from common.store.connection import Server
+from common.store.connection import Server, StoreUnavailable
 from common.store.node import NodeStore
 from tests.support.agent import RESOURCE
 from tests.support.records import NOW
@@ -34,6 +34,12 @@ def test_whoever_finds_a_wipe_wakes_those_that_follow_other_keys(running, stores
     assert woken.acquire(timeout=30), "for its subscription"
     running.redis.flushall()
     assert woken.acquire(timeout=30)
+
+
+def test_a_full_redis_is_reported_in_its_own_words(running, stores):
+    running.redis.config_set("maxmemory", 1)
+    with pytest.raises(StoreUnavailable, match=r"refused a command: (OOM )?command not allowed"):
+        stores[0].publish(keys.LABELS.holding({"a": "b" * 200}))
 
 
 def lose_worker_file(node):
