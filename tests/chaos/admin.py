@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections import Counter
 
 import redis
@@ -19,11 +20,14 @@ POOLS = {
     MPS: {"replicas": 3, "mps": True},
 }
 
+EXPIRY_SECONDS = 40
+
 
 class Admin:
     def __init__(self, node, dice, note):
         self.sent, self.config_changes = Counter(), 0
         self.evicting = {}  # the GPU of each order that may evict
+        self._expiries = {}
         self._node, self._dice, self._note, self._numbers = node, dice, note, itertools.count()
         self._pools = dict.fromkeys(range(GPUS), WHOLE) | {5: REPLICA, 6: MEMORY, 7: MPS}
         self._write_config()
@@ -56,17 +60,28 @@ class Admin:
             if health["state"] != "healthy" and id.startswith("GPU-"):
                 self._send("health_clear", gpu=id)
 
+    def forget_ended(self, jobs):
+        """An order that the node does not show may still be in a queue, until it expires."""
+        for id in list(self.evicting):
+            if jobs[id]["finished"] if id in jobs else time.monotonic() > self._expiries[id]:
+                del self.evicting[id], self._expiries[id]
+
     def _send(self, action, **arguments):
         id = f"{action}-{next(self._numbers)}"
         if action == "drain" or arguments.get("evict"):
             self.evicting[id] = arguments["gpu"] if action == "drain" else arguments["gpus"][0]
+            self._expiries[id] = time.monotonic() + EXPIRY_SECONDS
         # RQ reads bytes, which the checker's clients do not give.
         pool = self._dice.choice([self._node.mirror, self._node.keys]).redis.connection_pool
         options = pool.connection_kwargs | {"decode_responses": False}
         own = redis.ConnectionPool(connection_class=pool.connection_class, **options)
         try:
             Queue(f"microgpu:{NAME}", redis.Redis(connection_pool=own), serializer="json").enqueue(
-                f"microgpu.{action}", job_id=id, author="chaos", expires_in=40, **arguments
+                f"microgpu.{action}",
+                job_id=id,
+                author="chaos",
+                expires_in=EXPIRY_SECONDS,
+                **arguments,
             )
         except redis.RedisError as error:
             self._note(f"order {id} {arguments} may be lost: {str(error)[-80:]}")

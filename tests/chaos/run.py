@@ -125,11 +125,9 @@ class Run:
         self.violations += found
 
     def _forget_excuses(self, world):
-        jobs, health, admin = world.node.jobs, world.node.health, self._admin
+        jobs, health = world.node.jobs, world.node.health
         self._endings |= {id: job["state"] for id, job in jobs.items() if job["finished"]}
-        admin.evicting = {
-            id: gpu for id, gpu in admin.evicting.items() if id in world.node.open_jobs
-        }
+        self._admin.forget_ended(jobs)
         sick = (id for id in world.hardware if health.get(id, {}).get("state") != "healthy")
         self._node.hurt_gpus &= {world.hardware[id] for id in sick}
 

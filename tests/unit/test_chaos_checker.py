@@ -1,11 +1,13 @@
 """The chaos run's checker objects to what it should."""
 
+import math
 from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
 
 from tests.chaos import agreement
+from tests.chaos.admin import Admin
 from tests.chaos.agreement import Record, World
 from tests.chaos.breaks import BREAKS
 from tests.chaos.safety import Safety
@@ -133,6 +135,14 @@ def test_an_eviction_excuses_only_a_later_refusal(tmp_path, told_to_end, evictin
     safety._ended[Container("a", "main", "r", True, "uid", frozenset({GPU}))] = 0
     safety._gpus_of["a"] = {0}
     assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else ["killed"])
+
+
+def test_an_order_excuses_evictions_only_while_it_is_queued_or_open(tmp_path):
+    admin = Admin(SimpleNamespace(config=tmp_path / "config.yaml"), None, print)
+    admin._expiries = {"queued": math.inf, "lost": 0, "open": 0, "ended": math.inf}
+    admin.evicting = dict.fromkeys(admin._expiries, 0)
+    admin.forget_ended({"open": JOB, "ended": JOB | {"finished": "then"}})
+    assert admin.evicting.keys() == {"queued", "open"}
 
 
 @pytest.mark.parametrize("rule", BREAKS)
