@@ -49,6 +49,7 @@ def test_a_cordon_spares_an_init_containers_pod_through_a_kubelet_restart(cluste
     life = cluster.lives()["init-only"]
     cluster.restart_kubelet()
     cluster.start_pod("later")
+    assert "init-only" not in cluster.refused()
     assert cluster.lives()["init-only"] == life
     cluster.kubectl("delete", "pod", "init-only")
     wait_for("the GPU to be withdrawn", lambda: gpu not in cluster.offered())
@@ -61,7 +62,7 @@ def test_a_cordon_spares_a_half_started_pod_through_a_kubelet_restart(cluster, a
     agent.cli("cordon", "node1", gpu)
     cluster.restart_kubelet()
     cluster.start_pod("later")
-    assert cluster.get("pod", "half")["status"]["phase"] == "Pending"
+    assert "half" not in cluster.refused()
     cluster.kubectl("delete", "pod", "half")
     wait_for("the GPU to be withdrawn", lambda: gpu not in cluster.offered())
 

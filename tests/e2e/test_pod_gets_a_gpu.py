@@ -79,6 +79,7 @@ def test_no_restart_harms_a_pod_or_the_ledger(cluster, agent, api_server):
         assert agent.ledger() == truth
 
     cluster.start_pod("later")  # by now the kubelet has admitted the others anew
+    assert cluster.refused().isdisjoint(lives)
     assert {name: life for name, life in cluster.lives().items() if name != "later"} == lives
     assert agent.events("Released") == []
     wait_until_equal(agent.ledger, truth | cluster.listed())

@@ -1,6 +1,7 @@
 """A real single-node Kubernetes, and an agent that runs beside its kubelet."""
 
 import json
+import re
 import subprocess
 import time
 from collections import Counter
@@ -60,7 +61,17 @@ class Cluster:
         self._script("down")
 
     def restart_kubelet(self):
-        self._script("restart-kubelet")
+        """The new kubelet learns of its pods only once it has a device list.
+
+        Left alone it does not wait for one, so on busy cores any plugin can be too late. `make
+        bench` times ours, and `make chaos` runs that race.
+        """
+        self.run("sh", "-c", "kill -STOP $(cat /run/kube-apiserver.pid)")
+        try:
+            self._script("restart-kubelet")
+            wait_for("the new kubelet to have a device list", self.offered)
+        finally:
+            self.run("sh", "-c", "kill -CONT $(cat /run/kube-apiserver.pid)")
 
     def reboot_kubelet(self):
         """As a reboot does: no container is running when the kubelet starts."""
@@ -125,6 +136,11 @@ class Cluster:
             + [(c["containerID"], list(c["state"])) for c in pod["status"]["containerStatuses"]]
             for pod in self.get("pods")["items"]
         }
+
+    def refused(self):
+        """The pods that a kubelet did not admit, by its log: their phase tells it seconds later."""
+        log = (self.dir / "log/kubelet.log").read_text(errors="replace")
+        return set(re.findall(r'"Pod admission denied".* pod="default/([^"]+)"', log))
 
     def allocatable(self, resource=RESOURCE):
         quantities = self.get("node", "node1")["status"]["allocatable"]
