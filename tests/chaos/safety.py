@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 import psutil
 
 from tests.chaos import truth
-from tests.chaos.kubelet_log import denials, graces
 from tests.chaos.runtime_log import cancelled_starts
 from tests.chaos.workload import EXCLUSIVE
+from tests.support.kubelet_log import denials, graces
 
 LOOK_SECONDS = 0.1
 FORCED_SECONDS = 2.0  # that the kubelet lets a container live after a forced delete

@@ -63,6 +63,7 @@ def test_a_cordon_spares_a_half_started_pod_through_a_kubelet_restart(cluster, a
     cluster.restart_kubelet()
     cluster.start_pod("later")
     assert "half" not in cluster.refused()
+    assert cluster.get("pod", "half")["status"]["phase"] == "Pending"
     cluster.kubectl("delete", "pod", "half")
     wait_for("the GPU to be withdrawn", lambda: gpu not in cluster.offered())
 
@@ -107,14 +108,13 @@ def test_the_gpu_operators_pause_label_releases_the_driver(cluster, agent):
 
 def test_a_label_does_not_wait_for_a_kubelet_that_hangs(cluster, agent):
     agent.start()
-    cluster.run("sh", "-c", "kill -STOP $(cat /run/kubelet.pid)")
     try:
-        wait_for("a warning", lambda: "the kubelet takes over" in str(agent.status()))
-        cluster.kubectl("label", "--overwrite", "node", "node1", f"{DEPLOY}=paused-for-a-test")
-        wait_for("the release", lambda: agent.events("DriverReleased"))
-        assert "DEADLINE_EXCEEDED" not in agent.log.read_text()
+        with cluster.frozen("kubelet"):
+            wait_for("a warning", lambda: "the kubelet takes over" in str(agent.status()))
+            cluster.kubectl("label", "--overwrite", "node", "node1", f"{DEPLOY}=paused-for-a-test")
+            wait_for("the release", lambda: agent.events("DriverReleased"))
+            assert "DEADLINE_EXCEEDED" not in agent.log.read_text()
     finally:
-        cluster.run("sh", "-c", "kill -CONT $(cat /run/kubelet.pid)")
         cluster.kubectl("label", "node", "node1", f"{DEPLOY}-")
 
 

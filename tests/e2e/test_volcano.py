@@ -116,13 +116,10 @@ def test_vnpus_are_made_for_pods_and_end_with_them(cluster, agent):
         return agent.redis.exists(agent.key("ledger"))
 
     # After a wipe, the pods' choices come back before a slow kubelet has said who holds what.
-    cluster.run("sh", "-c", "kill -STOP $(cat /run/kubelet.pid)")
-    try:
+    with cluster.frozen("kubelet"):
         agent.wait_until_status_says("the kubelet takes over")
         agent.redis.flushall()
         wait_for("a ledger", has_ledger, 60)
-    finally:
-        cluster.run("sh", "-c", "kill -CONT $(cat /run/kubelet.pid)")
     agent.kill("mig")
     cluster.kubectl("delete", "pod", "a")
     wait_until_equal(virtuals, [{}, {ids["b"]: "vir02"}])

@@ -1,16 +1,17 @@
 """A real single-node Kubernetes, and an agent that runs beside its kubelet."""
 
 import json
-import re
 import subprocess
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 from kubernetes.utils.quantity import parse_quantity
 
 from common.kube.pod_resources import KubeletUnavailable, PodResources
 from tests.support.agent import MICROGPU, RESOURCE, Agent
+from tests.support.kubelet_log import denials
 from tests.support.waiting import wait_for, wait_until_equal
 
 SCRIPT = str(Path(__file__).parents[1] / "e2e/cluster")
@@ -60,18 +61,23 @@ class Cluster:
     def down(self):
         self._script("down")
 
+    @contextmanager
+    def frozen(self, program):
+        self.run("sh", "-c", f"kill -STOP $(cat /run/{program}.pid)")
+        try:
+            yield
+        finally:
+            self.run("sh", "-c", f"kill -CONT $(cat /run/{program}.pid)")
+
     def restart_kubelet(self):
         """The new kubelet learns of its pods only once it has a device list.
 
         Left alone it does not wait for one, so on busy cores any plugin can be too late. `make
         bench` times ours, and `make chaos` runs that race.
         """
-        self.run("sh", "-c", "kill -STOP $(cat /run/kube-apiserver.pid)")
-        try:
+        with self.frozen("kube-apiserver"):
             self._script("restart-kubelet")
             wait_for("the new kubelet to have a device list", self.offered)
-        finally:
-            self.run("sh", "-c", "kill -CONT $(cat /run/kube-apiserver.pid)")
 
     def reboot_kubelet(self):
         """As a reboot does: no container is running when the kubelet starts."""
@@ -139,8 +145,7 @@ class Cluster:
 
     def refused(self):
         """The pods that a kubelet did not admit, by its log: their phase tells it seconds later."""
-        log = (self.dir / "log/kubelet.log").read_text(errors="replace")
-        return set(re.findall(r'"Pod admission denied".* pod="default/([^"]+)"', log))
+        return set(denials(self.dir / "log/kubelet.log"))
 
     def allocatable(self, resource=RESOURCE):
         quantities = self.get("node", "node1")["status"]["allocatable"]
