@@ -23,8 +23,8 @@ from common.statefile import StateFile
 from common.store import keys
 from common.store.connection import StoreUnavailable
 from common.store.node import View
-from services.plugin.endpoint import new_socket_path
 from services.plugin.interim import HANDOVER_SECONDS
+from services.plugin.listener import new_socket_path
 from services.plugin.sockets import Sockets
 from services.plugin.state import PluginState
 

@@ -9,8 +9,9 @@ from inotify_simple import INotify, flags
 
 from common.process.locks import try_lock
 from common.process.service import Service
-from services.plugin.endpoint import Endpoint, remove_old_sockets
+from services.plugin.endpoint import Endpoint
 from services.plugin.interim import end_interim
+from services.plugin.listener import remove_sockets
 from services.plugin.servicer import needs_pre_start
 from services.plugin.state import PluginState
 
@@ -50,6 +51,12 @@ class Sockets:
                     self.endpoints = {**self.endpoints, resource: endpoint}
 
     def stop(self) -> None:
+        was_owned = self._owned
+        self._stop_endpoints()
+        if was_owned:
+            remove_sockets(self._folder)
+
+    def _stop_endpoints(self) -> None:
         with self._guard:
             self._owned = False
             stopped, self.endpoints = self.endpoints, {}
@@ -78,13 +85,13 @@ class Sockets:
             if not try_lock(descriptor):
                 return f"another microgpu plugin is serving {self._folder}; waiting for it to end"
             self._service.problem("folder", None)
-            remove_old_sockets(self._folder)
+            remove_sockets(self._folder)
             self._owned = True
             self.serve_offer()  # before the watch, whose library first runs ldconfig
             self._watch(descriptor)
             return None
         finally:
-            self.stop()
+            self._stop_endpoints()
             os.close(descriptor)
 
     def _watch(self, descriptor: int) -> None:

@@ -1,8 +1,9 @@
 """The first node's faults strike what both share, so they wait while the second is judged."""
 
 import fcntl
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
+from common.process.locks import try_lock
 from tests.support.waiting import wait_for
 
 SECONDS = 600
@@ -21,11 +22,7 @@ class Turns:
         self._give() if self._is_first else self._take()
 
     def _take(self):
-        def has_it():
-            with suppress(BlockingIOError):
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
-
-        wait_for("the other node", has_it, SECONDS)
+        wait_for("the other node", lambda: try_lock(self._file.fileno()), SECONDS)
 
     def _give(self):
         fcntl.flock(self._file, fcntl.LOCK_UN)

@@ -1,3 +1,7 @@
+from contextlib import closing
+
+import pytest
+
 from common.config.settings import Settings
 from common.kubelet import rpc
 from common.kubelet.proto import deviceplugin_pb2 as pb
@@ -71,3 +75,43 @@ def test_a_kubelet_that_starts_during_a_step_gets_one_register(folder, monkeypat
         plugin._stop_server()
         for kubelet in kubelets:
             kubelet.stop(None).wait(10)
+
+
+@pytest.mark.parametrize("leaves_its_socket", [True, False])
+def test_a_new_kubelet_does_not_wait_for_a_new_server(folder, monkeypatch, leaves_its_socket):
+    settings, names, servers, woken = Settings(kubelet_dir=folder), [], [], []
+    settings.plugin_dir.mkdir()
+    socket, serve = settings.plugin_dir / rpc.KUBELET_SOCKET, rpc.serve
+
+    def register(request, context):
+        names.append(request.endpoint)
+        return pb.Empty()
+
+    def list_and_hang_up():
+        with closing(rpc.Client(settings.plugin_dir / names[-1], rpc.DEVICE_PLUGIN)) as client:
+            next(client.call("ListAndWatch", pb.Empty(), 60))
+        wait_for("the stream's end", lambda: woken and not plugin.registered)
+
+    monkeypatch.setattr(endpoint.Endpoint, "_run", lambda _: None)  # the test takes the steps
+    monkeypatch.setattr(rpc, "serve", lambda *given: servers.append(given) or serve(*given))
+    state = PluginState(lambda: woken.append(True))
+    plugin = endpoint.Endpoint("example.com/gpu", state, settings)
+    state.set_offer(Offer(None, UnitOwners({})))
+    kubelet = serve(socket, rpc.REGISTRATION, {"Register": register})
+    try:
+        plugin._step()
+        list_and_hang_up()
+        kubelet.stop(None).wait(10)
+        if leaves_its_socket:
+            socket.touch()
+        plugin._step()
+        for path in settings.plugin_dir.iterdir():
+            if not path.is_dir():  # every kubelet spares those
+                path.unlink()
+        kubelet = serve(socket, rpc.REGISTRATION, {"Register": register})
+        plugin._step()
+        list_and_hang_up()
+        assert (len(set(names)), len(servers)) == (2, 1)
+    finally:
+        plugin._stop_server()
+        kubelet.stop(None).wait(10)
