@@ -12,7 +12,7 @@ from tests.chaos.gpus import ALL_GPUS, FIXED_POOLS, POOLED_GPUS
 from tests.chaos.node import FIRST
 from tests.chaos.workload import MEMORY, MIG, MPS, REPLICA, WHOLE
 
-MIG_GPUS = (0, 1)
+MIG_GPUS, MOVING_GPUS = POOLED_GPUS[:2], POOLED_GPUS[2:]
 LAYOUTS = ({"2g.10gb": 3}, {"3g.20gb": 1, "1g.5gb": 3}, {"1g.5gb": 2, "2g.10gb": 2}, {"3g.20gb": 2})
 POOLS = {
     WHOLE: {},
@@ -36,7 +36,7 @@ class Admin:
         self._write_config()
 
     def cut_gpus(self):
-        self._send("mig_apply", profiles=LAYOUTS[0], gpus=MIG_GPUS, when_idle=True)
+        self._send("mig_apply", profiles=LAYOUTS[0], gpus=list(MIG_GPUS), when_idle=True)
 
     def step(self):
         dice = self._dice
@@ -50,11 +50,21 @@ class Admin:
             self._send("mig_disable", gpus=[gpu], **manner)
         elif roll < 0.7:
             self._send(dice.choice(["cordon", "cordon", "drain"]), gpu=dice.choice(ALL_GPUS))
-        else:  # a swap, so that every kind of pod keeps a pool
-            a, b = dice.sample(POOLED_GPUS[len(MIG_GPUS) :], 2)
-            self.config_changes += self._pools[a] != self._pools[b]
-            self._pools[a], self._pools[b] = self._pools[b], self._pools[a]
-            self._write_config()
+        else:
+            self._swap_pools(*dice.sample(MOVING_GPUS, 2))
+
+    def move_to_replicas(self, gpus):
+        """One of these, if any is whole. It gives whether one was."""
+        whole = sorted(gpu for gpu in gpus if gpu in MOVING_GPUS and self._pools[gpu] == WHOLE)
+        if whole:
+            self._swap_pools(whole[0], next(i for i, r in self._pools.items() if r == REPLICA))
+        return bool(whole)
+
+    def _swap_pools(self, a, b):
+        """A swap, so that every kind of pod keeps a pool."""
+        self.config_changes += self._pools[a] != self._pools[b]
+        self._pools[a], self._pools[b] = self._pools[b], self._pools[a]
+        self._write_config()
 
     def diagnose(self, gpu):
         return self._send("diagnose", gpu=gpu, evict=True)

@@ -28,7 +28,7 @@ from tests.chaos.silent import SilentFaults
 from tests.chaos.turns import Turns
 from tests.chaos.usage import Usage
 from tests.chaos.withdrawal import LOOK_SECONDS, Withdrawal
-from tests.chaos.workload import Workload
+from tests.chaos.workload import REPLICA, WHOLE, Workload
 from tests.support.waiting import wait_for
 
 CALM_SECONDS = 5.0
@@ -38,6 +38,7 @@ FAULT_SECONDS = 0.2, 4.0
 LONG_SECONDS = 11.5  # the supervisor's patience is 10 s
 POD_SECONDS, ORDER_SECONDS = 0.8, 2.0
 SWAP_EVERY = 3  # bursts
+CONFIG_SECONDS = 2.5  # until an edit has reached the kubelet
 RETRY_SECONDS = 90  # the kubelet tries again once a minute, to prepare a claim or to unprepare it
 SWAP, SILENT = "GPU swapped for a faulty one", "GPU gives wrong data"
 
@@ -91,6 +92,7 @@ class Run:
             if bursts % SWAP_EVERY:
                 self._load_the_node(dice)
             else:
+                self._ask_for_a_busy_gpu()
                 self._swap_a_card(dice, f"before burst {bursts}")
             with self._turns.burst():
                 self._burst(dice)
@@ -138,6 +140,19 @@ class Run:
         else:
             self._note(f"healed: {name}")
             self.struck[name] += 1
+
+    def _ask_for_a_busy_gpu(self):
+        """Chance seldom moves a GPU in use to another pool, and then brings a pod of that pool."""
+        self._ask_for_all(WHOLE, seconds=None)
+        hardware, busy = truth.hardware(self._node.sim_dir), truth.offered_units()
+        if self._admin.move_to_replicas(hardware.get(u) for _, u in busy - truth.free_units()):
+            time.sleep(CONFIG_SECONDS)
+            self._ask_for_all(REPLICA, seconds=1)
+            time.sleep(1)  # for that pod to run
+
+    def _ask_for_all(self, resource, seconds):
+        if count := sum(name == resource for name, _ in truth.free_units()):
+            self._change_pods(partial(self._workload.try_to_get, resource, count, seconds))
 
     def _load_the_node(self, dice):
         self._ask_for_a_dead_gpu(dice)

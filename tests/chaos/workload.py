@@ -123,14 +123,14 @@ class Workload:
             self.forced.add(name)
         self._api.delete(name, force)
 
-    def try_to_get(self, resource, count):
-        """Wait until the kubelet has admitted or refused a short pod."""
+    def try_to_get(self, resource, count, seconds=1):
+        """Wait until the kubelet has admitted or refused a pod."""
 
         def is_decided():
             status = self._api.pods()[name]["status"]
             return status["phase"] == "Failed" or "containerStatuses" in status
 
-        name = self._create("greedy", bound=True, rows=[("main", resource, count, 1)])
+        name = self._create("greedy", bound=True, rows=[("main", resource, count, seconds)])
         wait_for(f"the kubelet's word on {name}", is_decided, 60)
 
     def _create(self, kind, bound, rows=None):
