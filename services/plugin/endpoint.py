@@ -64,9 +64,12 @@ class Endpoint:
         self.nudge()
         self._thread.join(REGISTER_SECONDS + 1)  # its end would disconnect a successor
 
-    def _on_stream(self) -> None:
+    def _on_stream(self, closed: threading.Event | None) -> None:
+        """A stream has had its first list, or has closed."""
         self._awaits_stream = False
         self._not_before = self._tried_at + self._pause
+        if closed:  # only now, or the lines above could undo the wait of the next Register
+            self._servicer.open_streams.discard(closed)
         self.nudge()
         self._state.notify()
 
@@ -89,6 +92,8 @@ class Endpoint:
             listener = self._listener or self._serve()
             if kubelet is None:
                 self.trouble = f"there is no {self._kubelet_socket}; is the kubelet running?"
+                if self._awaits_stream:  # now, so that the next kubelet does not wait for it
+                    self._serve()
             elif self._yields_to_rival(kubelet, now):
                 return RIVAL_SECONDS
             elif now >= self._not_before and not self.registered:  # its stream may just have opened
@@ -96,8 +101,9 @@ class Endpoint:
                 listener.link_anew()
                 self._register(listener)
                 return 0
-        except (OSError, RuntimeError):
-            self.trouble = f"cannot listen in {self._folder}; check the folder's permissions"
+        except (OSError, RuntimeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "the socket was refused"
+            self.trouble = f"cannot listen in {self._folder}: {cause}; check it and its disk"
             self._stop_server()
             return LAST_PAUSE_SECONDS
         return min(POLL_SECONDS, max(self._not_before - now, 0.001) if kubelet else POLL_SECONDS)
@@ -143,6 +149,7 @@ class Endpoint:
             while not call.done():
                 # The kubelet would dial a socket that has gone until the call timed out.
                 if self._stopping or not listener.is_linked:
+                    self._not_before = 0.0
                     return
                 self._due.wait(POLL_SECONDS)
                 self._due.clear()

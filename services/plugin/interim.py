@@ -21,7 +21,7 @@ from common.process.locks import try_lock
 from common.process.priority import take_priority
 from common.serving.offer import Offer
 from services.plugin.endpoint import Endpoint
-from services.plugin.listener import remove_sockets
+from services.plugin.listener import remove_old_sockets
 from services.plugin.state import PluginState
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def fork_interim(settings: Settings, offer: Offer) -> None:
 def _serve(settings: Settings, offer: Offer, folder: int, listener: socket.socket) -> None:
     state, deadline = PluginState(lambda: None), time.monotonic() + LIFE_SECONDS
     state.set_offer(offer)
-    remove_sockets(settings.plugin_dir)
+    remove_old_sockets(settings.plugin_dir)
     endpoints = [Endpoint(resource, state, settings) for resource in offer.resources]
     while not select.select([listener], [], [], POLL_SECONDS)[0]:
         if time.monotonic() > deadline:

@@ -26,16 +26,17 @@ def new_socket_path(plugin_dir: Path) -> Path:
     return plugin_dir / f"{OWN_PREFIX}{secrets.token_hex(4)}.sock"
 
 
-def remove_sockets(plugin_dir: Path) -> None:
-    """A killed plugin's too. Only the holder of the folder's lock may call it."""
+def remove_old_sockets(plugin_dir: Path) -> None:
+    """Those of a plugin that was killed. Only the holder of the folder's lock may call it.
+
+    Our own folder stays, since a full disk would refuse a new one.
+    """
     links = plugin_dir.glob(f"{OWN_PREFIX}{'[0-9a-f]' * 8}.sock")
-    try:
-        for path in (*links, *plugin_dir.glob(f"{FOLDER}/*")):
+    for path in (*links, *plugin_dir.glob(f"{FOLDER}/*")):
+        try:
             path.unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
-            (plugin_dir / FOLDER).rmdir()
-    except OSError as error:
-        log.warning("cannot remove the old %s: %s", error.filename, error.strerror)
+        except OSError as error:
+            log.warning("cannot remove the old socket %s: %s", path, error.strerror)
 
 
 class Listener:

@@ -35,7 +35,11 @@ class DevicePluginServicer:
     """Turns the kubelet's gRPC calls into questions to `common.serving`, and its answers back."""
 
     def __init__(
-        self, resource: str, state: PluginState, settings: Settings, on_stream: Callable[[], None]
+        self,
+        resource: str,
+        state: PluginState,
+        settings: Settings,
+        on_stream: Callable[[threading.Event | None], None],
     ) -> None:
         self.open_streams: set[threading.Event] = set()
         offer = state.offer
@@ -80,8 +84,7 @@ class DevicePluginServicer:
             with self._state.changed:
                 closed.set()
                 self._state.changed.notify_all()
-            self.open_streams.discard(closed)
-            self._on_stream()
+            self._on_stream(closed)
 
         self.open_streams.add(closed)
         if not context.add_callback(close):
@@ -95,7 +98,7 @@ class DevicePluginServicer:
             is_first, sent = sent is None, self._entries()
             yield _device_list(sent)
             if is_first:  # only now, since the services that it wakes would delay that list
-                self._on_stream()
+                self._on_stream(None)
 
     def _prefer(self, request: Any, context: grpc.ServicerContext) -> Any:
         """It never fails: an error would fail the pod, and the kubelet can choose without us."""

@@ -11,7 +11,7 @@ from common.process.locks import try_lock
 from common.process.service import Service
 from services.plugin.endpoint import Endpoint
 from services.plugin.interim import end_interim
-from services.plugin.listener import remove_sockets
+from services.plugin.listener import remove_old_sockets
 from services.plugin.servicer import needs_pre_start
 from services.plugin.state import PluginState
 
@@ -51,12 +51,6 @@ class Sockets:
                     self.endpoints = {**self.endpoints, resource: endpoint}
 
     def stop(self) -> None:
-        was_owned = self._owned
-        self._stop_endpoints()
-        if was_owned:
-            remove_sockets(self._folder)
-
-    def _stop_endpoints(self) -> None:
         with self._guard:
             self._owned = False
             stopped, self.endpoints = self.endpoints, {}
@@ -85,13 +79,13 @@ class Sockets:
             if not try_lock(descriptor):
                 return f"another microgpu plugin is serving {self._folder}; waiting for it to end"
             self._service.problem("folder", None)
-            remove_sockets(self._folder)
+            remove_old_sockets(self._folder)
             self._owned = True
             self.serve_offer()  # before the watch, whose library first runs ldconfig
             self._watch(descriptor)
             return None
         finally:
-            self._stop_endpoints()
+            self.stop()
             os.close(descriptor)
 
     def _watch(self, descriptor: int) -> None:

@@ -1,3 +1,4 @@
+import threading
 from contextlib import closing
 
 import pytest
@@ -115,3 +116,40 @@ def test_a_new_kubelet_does_not_wait_for_a_new_server(folder, monkeypatch, leave
     finally:
         plugin._stop_server()
         kubelet.stop(None).wait(10)
+
+
+def test_a_socket_that_is_removed_during_register_is_registered_again_at_once(folder, monkeypatch):
+    settings, names, again = Settings(kubelet_dir=folder), [], threading.Event()
+    settings.plugin_dir.mkdir()
+
+    def register(request, context):
+        names.append(request.endpoint)
+        if len(names) == 1:
+            (settings.plugin_dir / request.endpoint).unlink()
+            again.wait(60)
+        again.set()
+        return pb.Empty()
+
+    monkeypatch.setattr(endpoint.Endpoint, "_run", lambda _: None)  # the test takes the steps
+    for name in ("REGISTER_SECONDS", "STREAM_SECONDS", "LAST_PAUSE_SECONDS"):
+        monkeypatch.setattr(endpoint, name, 600)
+    socket = settings.plugin_dir / rpc.KUBELET_SOCKET
+    kubelet = rpc.serve(socket, rpc.REGISTRATION, {"Register": register})
+    plugin = endpoint.Endpoint("example.com/gpu", PluginState(lambda: None), settings)
+    try:
+        plugin._step()
+        plugin._step()
+        assert len(set(names)) == 2
+    finally:
+        again.set()
+        plugin._stop_server()
+        kubelet.stop(None).wait(10)
+
+
+def test_it_says_why_it_cannot_listen(folder, monkeypatch):
+    monkeypatch.setattr(endpoint.Endpoint, "_run", lambda _: None)  # the test takes the steps
+    settings = Settings(kubelet_dir=folder)
+    settings.plugin_dir.touch()
+    plugin = endpoint.Endpoint("example.com/gpu", PluginState(lambda: None), settings)
+    plugin._step()
+    assert f"{settings.plugin_dir}: Not a directory" in plugin.trouble

@@ -13,7 +13,8 @@ def test_sigterm_stops_everything_and_removes_the_sockets(running):
     assert len(children) == 6
     assert running.stop() == 0
     assert not any(map(is_running, children))
-    assert not list(running.folder.glob("kubelet/device-plugins/*microgpu*"))
+    assert not list(running.folder.glob("kubelet/device-plugins/microgpu*"))
+    assert not list(running.folder.glob("kubelet/device-plugins/.microgpu/*"))
     assert not (running.state_dir / "redis.sock").exists()
 
 
