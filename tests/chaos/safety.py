@@ -19,7 +19,7 @@ from tests.support.kubelet_log import denials, graces
 LOOK_SECONDS = 0.1
 FORCED_SECONDS = 2.0  # that the kubelet lets a container live after a forced delete
 LIST_SECONDS = 0.5  # for a plugin that is up to give a new kubelet its list
-STOP_SECONDS = 2.0  # for a kubelet to stop, and containerd to give up what it had asked for
+STOP_SECONDS = 2.0  # for a kubelet to stop
 
 
 class Safety:
@@ -133,12 +133,11 @@ class Safety:
                 yield "killed", f"{name} was running and died: {why}"
 
     def _ended_by_a_cancelled_start(self, ended, denied):
+        starts = cancelled_starts(self._node.folder / "k/log/containerd.log")
         cancelled = {
             container: at
-            for container, at in cancelled_starts(
-                self._node.folder / "k/log/containerd.log"
-            ).items()
-            if any(0 <= at - stop <= self._stop_seconds for stop in self._node.kubelet_stops)
+            for container, (began, at) in starts.items()
+            if any(began - self._stop_seconds <= stop <= at for stop in self._node.kubelet_stops)
         }
         unborn = {c for c, seen in ended.items() if seen < cancelled.get((c.pod, c.name), 0)}
         # Our pods never restart, so a main container that fails to start ends its sidecar.

@@ -149,6 +149,7 @@ def test_a_forced_delete_excuses_only_the_grace(tmp_path, rule, forced, seconds,
 CANCELLED_AT_100 = r"""
 msg="RunPodSandbox for &M{Name:a,Uid:uid,} returns sandbox id \"s1\""
 msg="CreateContainer within sandbox \"s1\" for &M{Name:main,} returns container id \"c1\""
+time="1970-01-01T00:01:36Z" msg="StartContainer for \"c1\""
 time="1970-01-01T00:01:40Z" msg="StartContainer for \"c1\" failed" error="context canceled"
 """
 REFUSED = 'I0601 12:00:00.0 1 a.go:1] "Pod admission denied" pod="default/a" example.com/whole'
@@ -158,7 +159,8 @@ REFUSED = 'I0601 12:00:00.0 1 a.go:1] "Pod admission denied" pod="default/a" exa
     ("pod", "container", "last_seen", "kubelet_stop", "kubelet_log", "is_excused"),
     [
         ("a", "main", 99, 99.5, REFUSED, True),
-        ("a", "main", 99, 90, "", False),
+        ("a", "main", 99, 96.1, "", True),  # containerd is slow to give up
+        ("a", "main", 99, 93, "", False),
         ("a", "main", 99, 100.5, "", False),
         ("a", "main", 101, 99.5, REFUSED, False),
         ("a", "main", 101, 99.5, "", False),
