@@ -1,6 +1,6 @@
 """Which devices should have a daemon. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from common.model.allocation import LedgerState
@@ -66,11 +66,12 @@ def next_plan(
         if id in pooled and entry.epoch == epoch and id not in withdrawn
     }
     for id, ceiling in old.ceilings.items() if old and old.epoch == epoch else ():
-        if id in devices and _may_be_used(id, epoch, ledger):
+        if _may_be_used(id, epoch, ledger) if id in devices else id in ledger.busy:
             ceilings[id] = ceiling  # whatever the config says now, it may have clients
+    kept = old.claims if old and old.epoch == epoch else {}
     if claims and claims.boot == epoch.boot:
-        return Plan(epoch, ceilings, _claim_daemons(claims, devices))
-    kept = old.claims if old and old.epoch == epoch else {}  # while `dra` is away
+        return Plan(epoch, ceilings, _claim_daemons(claims, devices, kept))
+    # While `dra` is away.
     used = (name for name in kept if _may_be_used(devices_of(name)[0], epoch, ledger))
     return Plan(epoch, ceilings, {name: kept[name] for name in used})
 
@@ -79,14 +80,17 @@ def _may_be_used(device: str, epoch: Epoch, ledger: LedgerState) -> bool:
     return device in ledger.busy or not ledger.speaks_for(epoch, {device})
 
 
-def _claim_daemons(claims: PreparedClaims, devices: Mapping[str, Device]) -> dict[str, ClaimDaemon]:
+def _claim_daemons(
+    claims: PreparedClaims, devices: Mapping[str, Device], running: Container[str]
+) -> dict[str, ClaimDaemon]:
     daemons = {}
     for claim, claimed in claims.devices():
         if claimed.sharing.mps_group is None:
             continue
         mates = claim.mps_mates(claimed)
         ids = [mate.device or "" for mate in mates]
-        if all(id in devices for id in ids):  # an instance may have yet to be cut
+        # An instance may have yet to be cut. A GPU that the prober cannot see may have clients.
+        if all(id in devices for id in ids) or daemon_name(ids) in running:
             ceilings = tuple(mate.sharing.mps for mate in mates if mate.sharing.mps)
             daemons[daemon_name(ids)] = ClaimDaemon(claim.uid, ceilings)
     return daemons

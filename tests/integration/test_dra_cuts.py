@@ -1,9 +1,10 @@
 """MIG on demand through a whole agent. tests/dra has the longer runs."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.cuts import ON_DEMAND, given, hang_call, instances, uuid_at, wait_for_instances
-from tests.support.waiting import wait_until_equal
+from tests.support.waiting import wait_for, wait_until_equal
 
 HALF, SMALL = "gpu-0-mig-3g40gb-9-4", "gpu-0-mig-1g10gb-19-0"
 
@@ -33,3 +34,27 @@ def test_instances_come_and_go_with_their_claims_beside_a_running_pod(dra_node):
     node.release(first)
     wait_for_instances(node, {})
     assert node.claim_specs() == []
+
+
+def test_a_claim_keeps_its_instance_while_a_prober_without_its_file_cannot_see_the_gpu(dra_node):
+    node = dra_node.configure(ON_DEMAND).start(SIMULATE="2xh100-80gb", DRIVER_TIMEOUT=1)
+    wait_for("the placements", lambda: HALF in node.published())
+    node.run("first", HALF)
+    index = 0 if instances(node, 0) else 1  # a name has the minor number
+    kept, gpu = uuid_at(node, 4, index), node.uuid(index)
+    wait_until_equal(node.ledger, {("first", "main", kept)})
+
+    node.cli("sim", "fault", index, "--hang")
+    node.child("prober").suspend()
+    (node.state_dir / "prober.json").unlink()
+    node.kill("prober")
+    wait_for("the GPU to lose its pool", lambda: gpu not in node.redis.get(node.key("applied")))
+    wait_for("it to leave the slices", lambda: HALF not in node.published())
+    node.cli("sim", "heal", index)
+    wait_for("it to return", lambda: SMALL in node.published())
+
+    node.run("second", SMALL)
+    assert (len(instances(node, index)), uuid_at(node, 4, index)) == (2, kept)
+    second = "second", "main", uuid_at(node, 0, index)
+    wait_until_equal(node.ledger, {("first", "main", kept), second})
+    assert not re.search("no longer cut|released GPU", node.log.read_text())

@@ -298,3 +298,18 @@ def test_a_gpu_that_may_be_cut_gets_no_daemon_which_would_keep_mig_off():
     applied = Applied({id: assignment})
     cut, uncut = (Published({"name": DraDevice(GPU_CLASS, id, own)}) for own in (None, id))
     assert [pooled_under_mps(applied, one) for one in (None, cut, uncut)] == [set(), set(), {id}]
+
+
+@pytest.mark.parametrize("has_own_daemon", [True, False])
+def test_a_daemon_with_clients_stays_while_the_prober_cannot_see_its_gpu(has_own_daemon):
+    id, holds = GPUS[0].id, Holds(EPOCH.boot, 1.0)
+    claims = claims_of(claim_of(one(WHOLE, mps()))) if has_own_daemon else claims_of()
+    applied = Applied({id: Assignment(GPU_CLASS, EPOCH, ENFORCED, api="dra")})
+    busy = LedgerState(EPOCH, busy=(id,))
+    first = next_plan(None, EPOCH, by_id(*GPUS), applied, holds, busy, claims, None)
+
+    def unseen(ledger, claims):
+        return next_plan(first, EPOCH, by_id(GPUS[1]), Applied({}), holds, ledger, claims, None)
+
+    assert unseen(busy, claims).specs() == first.specs() != {}
+    assert unseen(LedgerState(EPOCH), claims_of()).specs() == {}

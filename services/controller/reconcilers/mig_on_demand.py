@@ -13,6 +13,7 @@ from common.model.dra_claims import PreparedClaims
 from common.model.dra_cuts import CutAnswers
 from common.model.dra_devices import COUNTERS_GATE, Published
 from common.model.holds import CORDON
+from common.model.pools import pool_of
 from services.controller.hardware.gate import HardwareGate, Intent
 from services.controller.hardware.operations import Cut, CutInstances, Outcome
 from services.controller.reconcilers.cut_plan import (
@@ -47,7 +48,9 @@ def with_members(
     members = {id: had for id, had in mig.on_demand.items() if id not in state.removed}
     begun = {*mig.unread, *(id for task in mig.tasks.values() for id in task.changes)}
     for id, gpu in snapshot.partitions.items():
-        if id in members and id not in pooled:
+        # A GPU that the prober has just found again has yet to be put back in its pool.
+        is_wanted = id in pooled or (not lacks_gate and _is_in_config(id, state, snapshot))
+        if id in members and not is_wanted:
             desired = mig.desired.get(id, Desired(members[id], "job"))
             state = state.with_settled(id, desired, None).with_unsettled([id])
             del members[id]
@@ -225,6 +228,11 @@ class OnDemandMigReconciler:
 
 def _pooled(state: ControllerState) -> set[str]:
     return {id for id, entry in state.applied.assignments.items() if entry.mig_on_demand}
+
+
+def _is_in_config(gpu: str, state: ControllerState, snapshot: NodeSnapshot) -> bool:
+    pool = pool_of(snapshot.devices[gpu], state.pools or ()) if gpu in snapshot.devices else None
+    return pool is not None and pool.cuts_mig
 
 
 def _spared(state: ControllerState, claims: PreparedClaims) -> dict[str, str]:

@@ -24,6 +24,8 @@ def with_instances(
     def current(device: ClaimedDevice) -> ClaimedDevice:
         if (request := request_id(claim, device)) not in requests:
             return device
+        if device.gpu not in inputs.devices:  # the prober cannot see it, but its pod may run on
+            return device
         # The ID on record outlasts a wipe of Redis. The driver may give it to another instance.
         known = inputs.devices.get(given.get(request) or device.device or "")
         is_there = known is not None and placement_of(known) == requests[request]
