@@ -23,6 +23,7 @@ from common.store import keys
 from common.store.affected_pods import LEDGER_KEYS
 from services.prober.events import HealthEventRecorder
 from services.prober.host_setup import HostSetup
+from services.prober.recovery import RECOVERY_KEYS, taken_back
 from services.prober.sources.driver import DriverWatch, ProbeResult, combined
 from services.prober.sources.kernel_log import LogLines, LogWatch
 from services.prober.sources.strategy import UNASKED, StrategyWatch
@@ -82,7 +83,7 @@ class Prober:
         self._assessed_at = self._sent_up_to = 0.0
         self._changed, self._changed_for_dra = threading.Event(), threading.Event()
         self._duplicates = DuplicateFilter()
-        self._awaits_event = False
+        self._awaits_event = self._has_taken_back = False
         log = find_driver_log(service.settings, vendors)
         self._log = log and LogWatch(log, self._state.log.cursor, self._on_change)
         threading.Thread(target=self._send_faults_when_loop_is_late, daemon=True).start()
@@ -118,6 +119,8 @@ class Prober:
             return 0.02
         if self._drivers and is_opening and not waited:
             return 0.1
+        if not self._has_taken_back:  # the last moment, so that no sound card shows as unseen
+            self._take_back()
         self._publish(probed)
         if self._drivers and probed.cards and self._probed_since != self._hardware_changed:
             return 0.02
@@ -126,6 +129,11 @@ class Prober:
         may_hang = any(driver.is_in_a_call for driver in self._drivers.values())
         may_rest = probed.answered and self._state.is_untroubled and not may_hang
         return REST_SECONDS if may_rest else None
+
+    def _take_back(self) -> None:
+        view = self._service.store.read(*RECOVERY_KEYS)
+        with self._assessing:
+            self._state, self._has_taken_back = taken_back(self._state, view, utc_now()), True
 
     @property
     def _hardware_changed(self) -> float:

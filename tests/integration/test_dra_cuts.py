@@ -3,6 +3,8 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.cuts import ON_DEMAND, given, hang_call, instances, uuid_at, wait_for_instances
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -36,7 +38,10 @@ def test_instances_come_and_go_with_their_claims_beside_a_running_pod(dra_node):
     assert node.claim_specs() == []
 
 
-def test_a_claim_keeps_its_instance_while_a_prober_without_its_file_cannot_see_the_gpu(dra_node):
+@pytest.mark.parametrize("is_key_lost", [False, True])
+def test_a_claim_keeps_its_instance_while_its_gpu_hangs_and_the_prober_has_lost_its_file(
+    dra_node, is_key_lost
+):
     node = dra_node.configure(ON_DEMAND).start(SIMULATE="2xh100-80gb", DRIVER_TIMEOUT=1)
     wait_for("the placements", lambda: HALF in node.published())
     node.run("first", HALF)
@@ -47,8 +52,14 @@ def test_a_claim_keeps_its_instance_while_a_prober_without_its_file_cannot_see_t
     node.cli("sim", "fault", index, "--hang")
     node.child("prober").suspend()
     (node.state_dir / "prober.json").unlink()
+    if is_key_lost:
+        node.redis.delete(node.key("devices"))
     node.kill("prober")
-    wait_for("the GPU to lose its pool", lambda: gpu not in node.redis.get(node.key("applied")))
+    if is_key_lost:
+        wait_for("the GPU to lose its pool", lambda: gpu not in node.redis.get(node.key("applied")))
+    else:
+        wait_for("a verdict", lambda: "not returned" in node.table("health")[kept]["reason"])
+        assert node.table("devices")[kept]["parent"] == gpu
     wait_for("it to leave the slices", lambda: HALF not in node.published())
     node.cli("sim", "heal", index)
     wait_for("it to return", lambda: SMALL in node.published())
