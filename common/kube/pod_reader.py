@@ -40,7 +40,8 @@ def read_pod(
 ) -> ApiPod:
     metadata, status = item["metadata"], item.get("status") or {}
     static_uid = static_uid_of(item)
-    containers = item["spec"]["containers"] + (item["spec"].get("initContainers") or [])
+    inits = item["spec"].get("initContainers") or []
+    containers = item["spec"]["containers"] + inits
     controllers = (o["uid"] for o in metadata.get("ownerReferences") or () if o.get("controller"))
     started = status.get("startTime")
     statuses = (status.get("containerStatuses") or []) + (status.get("initContainerStatuses") or [])
@@ -59,6 +60,7 @@ def read_pod(
         ),
         choice=_choice_if_readable(item, read_choice) if read_choice else None,
         fragile=has_restarted or (len(containers) > 1 and status.get("phase") == "Pending"),
+        init_containers=tuple(c["name"] for c in inits if c.get("restartPolicy") != "Always"),
         static=bool(static_uid),
         runtime_class=item["spec"].get("runtimeClassName"),
         allows_idle=_allows_idle(metadata),

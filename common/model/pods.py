@@ -98,6 +98,7 @@ class ApiPod(Record, frozen=True):
     resources: frozenset[str] = frozenset()
     choice: VolcanoAssignment | None = None
     fragile: bool = False  # half started, or restarted: a new kubelet may miss a container
+    init_containers: tuple[str, ...] = ()  # without the sidecars
     static: bool = False  # the kubelet runs it from a file, and the API server has only its mirror
     runtime_class: str | None = None
     allows_idle: bool = False

@@ -33,7 +33,13 @@ from services.reclaimer.ledger.evidence import (
     KubeletSnapshot,
     PodHistory,
 )
-from services.reclaimer.ledger.holds import confirmed, confirmed_by_dra, pinned_units, shown_since
+from services.reclaimer.ledger.holds import (
+    confirmed,
+    confirmed_by_dra,
+    pinned_in_doubt,
+    pinned_units,
+    shown_since,
+)
 from services.reclaimer.ledger.kai import KaiFractions
 from services.reclaimer.ledger.mps_clients import mps_clients
 from services.reclaimer.ledger.reconcile import Scope, busy_devices, reconcile
@@ -123,12 +129,15 @@ class Reclaimer:
         resources, watches_pods = self._scope.resources, bool(self._pods and not self._pods.trouble)
         self._inspection.inspect(view, snapshot, before, allocations, resources, watches_pods)
         self._pinned = pinned_units(of_plugin.values(), snapshot.api_pods, set(self._pinned))
+        in_doubt = pinned_in_doubt(
+            snapshot.checkpoint or {}, source.doubtful_units, snapshot.api_pods
+        )
         state = LedgerState(
             epoch=self._epoch,
             searched=() if snapshot.checkpoint is None else searched,
             listed_by=run.id if run.has_listed.issuperset(_pods_of(of_plugin)) else "",
             busy=tuple(sorted(busy_devices(allocations, sources, self._devices))),
-            init_units=self._pinned,
+            init_units=tuple(sorted(in_doubt.union(self._pinned))),
             doubtful=tuple(sorted(UnitOwners(self._devices).group(source.doubtful_units))),
             confirmed_holds=confirmed_holds,
             mps_clients=mps_clients(granted.values(), self._applied),

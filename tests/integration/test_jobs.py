@@ -1,10 +1,13 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.agent import MICROGPU, clean_environment
+from tests.support.agent import MICROGPU, RESOURCE, clean_environment
+from tests.support.api_objects import ObjectApi
+from tests.support.api_server import api_pod
 from tests.support.examples import DOCS, python_examples, run_python
 from tests.support.waiting import wait_for, wait_until_equal
 
@@ -181,6 +184,28 @@ def test_that_unit_stays_though_the_ledger_is_lost_while_the_kubelet_is_away(run
     running.wait_for_healthy(3)
     running.kubelet.delete(pod)
     running.wait_for_healthy(2)
+
+
+def test_that_unit_stays_though_the_plugin_has_lost_its_snapshot_too(node, folder):
+    with ObjectApi(folder) as api:
+        api.put("nodes", {"metadata": {"name": "node1"}, "spec": {}, "status": {}})
+        node.start(KUBECONFIG=api.kubeconfig).wait_for_healthy(4)
+        at_risk, plain = node.admit("a", 0, init_count=1), node.admit("b")
+        for pod, inits in ((at_risk, [{"name": "init"}]), (plain, [])):
+            spec = {"nodeName": "node1", "containers": [{"name": "main"}], "initContainers": inits}
+            api.put("pods", api_pod(pod.name.name, uid=pod.uid) | {"spec": spec})
+            node.cli("cordon", "node1", pod.units[0])
+        node.kubelet.stop()
+        node.stop()
+        (node.state_dir / "plugin.json").unlink()
+        shutil.rmtree(node.state_dir / "redis")
+        node.launch()
+        snapshot = node.state_dir / "plugin.json"
+        wait_for("the pin", lambda: json.loads(snapshot.read_text())["data"]["init_units"])
+        node.kubelet.start()
+        node.wait_for_healthy(3)
+        (first, *_) = node.kubelet.plugins[RESOURCE].lists
+        assert [device.ID for device in first.devices if device.health != "Healthy"] == plain.units
 
 
 def test_a_released_driver_stays_closed_until_it_is_resumed(running):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Set
 
 from common.model.allocation import Allocation
-from common.model.pods import ApiPod
+from common.model.pods import ApiPod, Grant
 
 # The kubelet may have picked a unit just before it heard of the hold; its Allocate follows at once.
 QUIET_SECONDS = 0.25
@@ -62,3 +62,17 @@ def pinned_units(
         return pod.fragile and not pod.is_leaving
 
     return tuple(sorted({u for a in allocations if a.init or is_at_risk(a) for u in a.units}))
+
+
+def pinned_in_doubt(
+    checkpoint: Mapping[str, Iterable[Grant]], doubtful: Set[str], pods: Mapping[str, ApiPod]
+) -> set[str]:
+    """The same for pods that the kubelet has yet to list, which a ledger that was lost lacks."""
+    return {
+        unit
+        for uid, grants in checkpoint.items()
+        if (pod := pods.get(uid)) and not pod.has_ended
+        for grant in grants
+        if grant.container in pod.init_containers or (pod.fragile and not pod.is_leaving)
+        for unit in grant.units & doubtful
+    }
