@@ -252,3 +252,20 @@ def test_what_was_stored_without_resources_and_labels_opens_whole_and_goes_on():
         sample(script.meter, now)
     script.days = script.meter.take_changed()
     assert script.seconds(by="resource") == {"a.b/gpu": (6, 3, 3, 0)}
+
+
+@pytest.mark.parametrize(("is_still_there", "seconds"), [(False, 4), (True, 10)])
+def test_an_ended_pod_that_a_stale_ledger_shows_again_counts_only_once_that_is_confirmed(
+    is_still_there, seconds
+):
+    """A Redis that has lost the end of its file brings back the ledger of that time."""
+    old, new = ("team", "old", "GPU-0"), ("team", "new", "GPU-1")
+    meter, holding = Meter({}, None), Holding("A100", 1.0, MIDNIGHT, 1.0)
+    meter.sample({old: holding}, MIDNIGHT)
+    meter.sample({}, MIDNIGHT + 4)
+    running = {new: holding._replace(since=MIDNIGHT + 5)}
+    meter.sample(running | {old: holding}, MIDNIGHT + 8, may_be_stale=True)
+    meter.sample(running | ({old: holding} if is_still_there else {}), MIDNIGHT + 10)
+    (day,) = meter.take_changed().values()
+    billed = {p: sum(i.end - i.start for i in day.intervals if i.pod == p) for p in ("old", "new")}
+    assert billed == {"old": seconds, "new": 5}

@@ -27,6 +27,7 @@ class UsageHistory:
         now = time.time(), time.monotonic()
         self._recorder = Recorder(service.settings, server, service, boot, *now)
         self._sweeper = None if server.confined else UsageSweeper(server)  # else the relay sweeps
+        self._node_redis = service.store.server
         self._save_due = self._copy_due = 0.0
         self._trusted_from: float | None = None
 
@@ -37,7 +38,7 @@ class UsageHistory:
         allocations, applied = view[keys.ALLOCATIONS].values(), view[keys.APPLIED] or Applied()
         health, labels = view[keys.VERDICTS], view[keys.POD_LABELS]
         holdings = holdings_of(allocations, view[keys.DEVICES], applied, readings, health, labels)
-        if self._recorder.sample(holdings, time.time(), time.monotonic()):
+        if self._recorder.sample(holdings, time.time(), time.monotonic(), self._may_be_stale(view)):
             self._save_due = 0.0
 
     def flush(self) -> None:
@@ -54,6 +55,12 @@ class UsageHistory:
     def save(self) -> None:
         self._save_due = time.monotonic() + SAVE_SECONDS
         self._recorder.save()
+
+    def _may_be_stale(self, view: View) -> bool:
+        """A Redis that has restarted may show an old ledger, which a new reclaimer takes up."""
+        ledger = view[keys.LEDGER]
+        is_current = ledger is not None and ledger.redis_run == self._node_redis.run
+        return view[keys.SERVICES]["reclaimer"].catching_up or not is_current
 
     def _can_trust(self, status: NodeStatus, view: View) -> bool:
         """Whether the ledger is current enough to be counted."""

@@ -92,10 +92,16 @@ class Recorder:
         last = self._meter.sampled_at
         return not self._is_new if last is None else self._now(monotonic) - last > GAP_SECONDS
 
-    def sample(self, holdings: Mapping[Holder, Holding], wall: float, monotonic: float) -> bool:
+    def sample(
+        self,
+        holdings: Mapping[Holder, Holding],
+        wall: float,
+        monotonic: float,
+        may_be_stale: bool = False,
+    ) -> bool:
         """True if an interval began or ended."""
         with self._sampling:
-            changed = self._sample(holdings, wall, monotonic)
+            changed = self._sample(holdings, wall, monotonic, may_be_stale)
             if self._clock.should_follow(wall, monotonic):
                 self._sample({}, wall, monotonic)
                 self._collect()
@@ -105,7 +111,13 @@ class Recorder:
                 changed = True
         return changed
 
-    def _sample(self, holdings: Mapping[Holder, Holding], wall: float, monotonic: float) -> bool:
+    def _sample(
+        self,
+        holdings: Mapping[Holder, Holding],
+        wall: float,
+        monotonic: float,
+        may_be_stale: bool = False,
+    ) -> bool:
         now = self._now(monotonic)
         if abs(wall - now - self._wall_ahead) > STEP_SECONDS:
             self._jumped_at = monotonic
@@ -116,7 +128,7 @@ class Recorder:
             holder: holding._replace(since=holding.since - ahead if is_steady else now)
             for holder, holding in holdings.items()
         }
-        return self._meter.sample(dated, now)
+        return self._meter.sample(dated, now, may_be_stale)
 
     def _now(self, monotonic: float) -> float:
         return round(max(0, monotonic + self._clock.offset), 3)
