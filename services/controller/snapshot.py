@@ -75,6 +75,20 @@ class NodeSnapshot:
         """The pods that have these devices, for a message. Empty if there is none."""
         return ", ".join(map(str, self.pods_on(devices)))
 
+    def podless_claims_on(self, devices: Set[str]) -> str:
+        """Likewise, the claims that the kubelet has yet to unprepare, though no pod has them."""
+        claims = {claim for id, claim in self.ledger.podless_claims.items() if id in devices}
+        return ", ".join(sorted(claims))
+
+    def user_of(self, devices: Set[str]) -> str:
+        """Who is known to have these devices, as the subject of a sentence. Empty if no one is."""
+        if pods := self.pod_names(devices):
+            return pods
+        if claims := self.podless_claims_on(devices):
+            return f"the claim {claims}, which the kubelet has yet to unprepare,"
+        is_busy = self.ledger_knows(devices) and not devices.isdisjoint(self.ledger.busy)
+        return "a pod that the kubelet does not name" if is_busy else ""
+
     def health_of(self, device: str) -> list[Health]:
         """The verdicts on a device and on its instances."""
         return [self.health[id] for id in sorted(family(device, self.devices)) if id in self.health]

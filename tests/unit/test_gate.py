@@ -147,6 +147,15 @@ def test_a_job_needs_the_kubelets_word(node, ledger, obstacle):
     assert node.obstacles() == dict.fromkeys(JOBS, obstacle)
 
 
+@pytest.mark.parametrize(
+    ("claim", "user"), [("lab/x", "the claim lab/x, which the kubelet"), (None, "a pod that")]
+)
+def test_a_claim_that_has_outlived_its_pod_is_named_as_the_user(node, claim, user):
+    node.see_in("ledger", busy=(node.gpu,), podless_claims={node.gpu: claim} if claim else {})
+    assert node.store.snapshot.user_of({node.gpu}).startswith(user)
+    assert node.store.snapshot.user_of({node.other}) == ""
+
+
 def test_a_pod_is_in_the_way_only_on_its_own_gpu(node):
     node.see(allocations={"a": allocation(node.other)})
     assert node.obstacles() == {}

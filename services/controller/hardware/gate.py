@@ -68,8 +68,8 @@ def not_yet_free(
     devices = snapshot.reach_of(holds)
     if users := snapshot.pod_names(devices):
         return f"{users} to end"
-    if claims := {claim for id, claim in snapshot.ledger.podless_claims.items() if id in devices}:
-        return f"the kubelet to unprepare {', '.join(sorted(claims))}, which no pod has"
+    if claims := snapshot.podless_claims_on(devices):
+        return f"the kubelet to unprepare {claims}, which no pod has"
     if needs_confirming and any(hold.id not in snapshot.ledger.confirmed_holds for hold in holds):
         return "the kubelet to confirm the hold"
     known = snapshot.ledger_knows(devices & snapshot.devices.keys())

@@ -64,10 +64,7 @@ def _await_idle(context: JobContext, id: str) -> None:
     def obstacle() -> str | None:
         nonlocal used_since
         snapshot, waiting = context.snapshot, gate.obstacle(intent)
-        devices = snapshot.reach_of(holds)
-        user = snapshot.pod_names(devices)
-        if not user and snapshot.ledger_knows(devices) and devices & {*snapshot.ledger.busy}:
-            user = "a pod that the kubelet does not name"
+        user = snapshot.user_of(snapshot.reach_of(holds))
         pids = [pid for hold in holds for pid in processes_on(hold.device, snapshot)]
         if pids and not (user or waiting):
             user = f"process {pids[0]}"
