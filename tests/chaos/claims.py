@@ -45,7 +45,8 @@ class Claimed(NamedTuple):
         slices = [item["spec"] for item in api.items(own)]
         last = max((spec["pool"]["generation"] for spec in slices), default=0)
         current = (spec for spec in slices if spec["pool"]["generation"] == last)
-        published = {gpu_of(d["name"]) for spec in current for d in spec.get("devices") or ()}
+        names = (device["name"] for spec in current for device in spec.get("devices") or ())
+        published = {gpu_of(name) for name in names if name.startswith("gpu-")}  # no spacer
         allocated = {
             (user["name"], gpu_of(result["device"]))
             for claim in api.items(f"/apis/{API}/resourceclaims")
