@@ -141,6 +141,8 @@ class Inventory(Record, frozen=True, rename=_STORED_AS):
     other_runtimes: dict[str, Runtime] = {}  # by vendor
     topologies: dict[str, DeviceTopology] = {}
     switch: Health | None = None  # of the node's interconnect, if it has one that tells
+    # Indices of the cards that have never answered. Any device that is not listed may be theirs.
+    unidentified: tuple[int, ...] = ()
     redis_run: str = ""  # the run of Redis that it was written to
 
     def runtime_of(self, vendor: str) -> Runtime:

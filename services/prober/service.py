@@ -29,7 +29,7 @@ from services.prober.sources.kernel_log import LogLines, LogWatch
 from services.prober.sources.strategy import UNASKED, StrategyWatch
 from services.prober.sources.vendor_rules import VendorRules
 from services.prober.state import ProberState, carry_over
-from services.prober.verdicts.assessment import apply_actions, update
+from services.prober.verdicts.assessment import apply_actions, unidentified, update
 from services.prober.verdicts.duplicates import DuplicateFilter
 from services.prober.verdicts.logged_errors import PLACING_SECONDS, apply_lines
 
@@ -276,6 +276,7 @@ class Prober:
             health_actions=tuple(id for id in state.health_actions if id in self._saved_actions),
             nodes={id: nodes for card in state.cards.values() for id, nodes in card.nodes.items()},
             links=state.links,
+            unidentified=tuple(unidentified(state, probed)),
             redis_run=self._service.store.server.run,
         )
         versions = {vendor: d.version for vendor, d in self._drivers.items() if not d.has_failed}

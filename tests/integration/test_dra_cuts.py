@@ -57,6 +57,9 @@ def test_a_claim_keeps_its_instance_while_its_gpu_hangs_and_the_prober_has_lost_
     node.kill("prober")
     if is_key_lost:
         wait_for("the GPU to lose its pool", lambda: gpu not in node.redis.get(node.key("applied")))
+        (event,) = wait_for("an Event", lambda: node.events("PodLostDevice"))
+        assert f"may have lost its device {kept}" in event["message"]
+        assert f"GPU {index} does not answer" in event["message"]
     else:
         wait_for("a verdict", lambda: "not returned" in node.table("health")[kept]["reason"])
         assert node.table("devices")[kept]["parent"] == gpu

@@ -16,7 +16,7 @@ from common.model.pools import Assignment, StoredApplied
 from common.model.units import SharingSpec
 from common.process.heartbeat import Heartbeat
 from common.process.service import Service
-from services.controller.hardware.gate import HardwareGate, Intent
+from services.controller.hardware.gate import HardwareGate, Intent, not_yet_free
 from services.controller.hardware.operations import SetModes
 from services.controller.jobs.eviction import Evictor
 from services.controller.state import diagnoses
@@ -305,3 +305,12 @@ def test_a_release_waits_for_changes_then_for_the_plugin_then_for_the_prober(nod
     assert obstacle() == "the prober to close the library"
     node.see_in("inventory", lease=store.state.lease)
     assert obstacle() is None
+
+
+def test_a_gpu_that_is_not_listed_is_not_free_while_pods_may_be_on_its_instances(node):
+    node.see(devices={node.other: node.store.snapshot.devices[node.other]})
+    node.see_in("inventory", unidentified=(0,))
+    assert not_yet_free(node.holds, node.store.snapshot) is None
+
+    node.see_in("ledger", busy=("MIG-1",))
+    assert not_yet_free(node.holds, node.store.snapshot).startswith("GPU 0 to answer")

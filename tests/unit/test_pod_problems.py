@@ -30,11 +30,19 @@ def test_only_pods_that_we_have_failed_are_stranded():
         uid: Allocation("r", device, (device,), "device-lost", *pods[uid].name, uid, "main", NOW)
         for uid, device in {"lost": "MIG-1", "leaving": "MIG-2", "foreign unit": "GPU-0-7"}.items()
     }
-    found = find_stranded(pods, allocations, {"MIG-1", "MIG-2"}, ours, False)
+    found = find_stranded(pods, allocations, {"MIG-1", "MIG-2"}, (), ours, False)
     assert {pod.uid: pod.kind for pod in found} == {
         "rejected": "PodRejected",
         "lost": "PodLostDevice",
     }
+
+
+@pytest.mark.parametrize(("unidentified", "is_evicted"), [((), True), ((3,), False)])
+def test_no_pod_is_evicted_for_a_device_that_a_silent_gpu_may_have(unidentified, is_evicted):
+    pods = {"u": ApiPod(PodName("d", "a"), controller="set")}
+    entry = Allocation("r", "MIG-1", ("MIG-1",), "device-lost", "d", "a", "u", "main", NOW)
+    (problem,) = find_stranded(pods, {"u": entry}, {"MIG-1"}, unidentified, {"r"}, True)
+    assert (problem.advice is None) == is_evicted
 
 
 def test_only_a_pod_that_has_not_started_is_taken_for_a_misfit():

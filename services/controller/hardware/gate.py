@@ -70,6 +70,9 @@ def not_yet_free(
         return f"{users} to end"
     if claims := snapshot.podless_claims_on(devices):
         return f"the kubelet to unprepare {claims}, which no pod has"
+    silent, listed = snapshot.inventory.unidentified, snapshot.devices.keys()
+    if silent and devices - listed and set(snapshot.ledger.busy) - listed:  # maybe its instances
+        return f"GPU {silent[0]} to answer, since pods may be on it"
     if needs_confirming and any(hold.id not in snapshot.ledger.confirmed_holds for hold in holds):
         return "the kubelet to confirm the hold"
     known = snapshot.ledger_knows(devices & snapshot.devices.keys())

@@ -76,9 +76,9 @@ class Inspection:
         prober = view[keys.SERVICES].get("prober")
         live = readings if prober and prober.is_live(snapshot.now) else {}
         self.idleness.look(entries, pods, applied, live, snapshot.now)
-        vanished = self._once_seen - devices.keys()
+        vanished, silent = self._once_seen - devices.keys(), inventory.unidentified
         problems = [
-            *find_stranded(pods, allocations, vanished, resources, settings.clean_up_pods),
+            *find_stranded(pods, allocations, vanished, silent, resources, settings.clean_up_pods),
             *find_misfits(pods, entries, applied),
             *find_misplaced(pods, entries, devices),
             *find_without_runtime_class(pods, entries, devices, inventory),

@@ -1,7 +1,7 @@
 """Pods that cannot work or that harm others, and what is to be done about each. Pure."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from common.model.allocation import Allocation
@@ -54,6 +54,7 @@ def find_stranded(
     pods: Mapping[str, ApiPod],
     allocations: Mapping[str, Allocation],
     vanished: Set[str],
+    unidentified: Sequence[int],
     resources: Set[str],
     cleans_up: bool,
 ) -> Iterator[PodProblem]:
@@ -69,6 +70,9 @@ def find_stranded(
             yield PodProblem(uid, pod.name, "PodRejected", reason, advice, GONE_SECONDS)
         elif uid in lost and not pod.finished:
             reason = f"cannot work: its device {lost[uid]} no longer exists"
+            if unidentified:
+                reason = f"may have lost its device {lost[uid]}"
+                advice = f"that is not known while GPU {unidentified[0]} does not answer"
             yield PodProblem(uid, pod.name, "PodLostDevice", reason, advice, GONE_SECONDS)
 
 
