@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 from common.config.settings import Settings
 from common.simulator.machine import Machine
@@ -14,7 +15,7 @@ HELD_UP = """
 import os, sys, time
 
 SLOW = {"redis", "yaml", "pynvml", "prometheus_client", "common.kube", "common.hardware.detect"}
-flag = sys.argv.pop(1)
+flag, life = sys.argv.pop(1), float(sys.argv.pop(1))
 def wait(event, arguments):
     while event == "import" and arguments[0] in SLOW and os.path.exists(flag):
         open(f"{flag}.reached", "w").close()
@@ -23,16 +24,16 @@ sys.addaudithook(wait)
 
 from services.cli.main import main
 from services.plugin import interim
-interim.LIFE_SECONDS = interim.HANDOVER_SECONDS = 600
+interim.LIFE_SECONDS, interim.HANDOVER_SECONDS = life, 600
 main()
 """
 
 
-def hold_up(node):
+def hold_up(node, life=600):
     """The file that holds the next agent up, and the one that it makes once it waits."""
     flag = node.folder / "wait"
     flag.touch()
-    node.command = lambda *words: [sys.executable, "-c", HELD_UP, flag, *words]
+    node.command = lambda *words: [sys.executable, "-c", HELD_UP, flag, str(life), *words]
     return flag, node.folder / "wait.reached"
 
 
@@ -59,6 +60,19 @@ def test_it_serves_before_the_slow_imports_and_hands_its_calls_over(running):
     assert "another microgpu plugin" not in running.log.read_text()
 
 
+def test_it_hears_of_no_fault_and_so_ends_if_no_plugin_comes(running):
+    running.cli("cordon", "node1", 0)
+    running.wait_for_healthy(3)
+    running.stop()
+    flag, _ = hold_up(running, life=0.2)
+    running.launch()
+    wait_for("its reason", lambda: "the interim one ends" in running.log.read_text())
+    wait_until_equal(running.child_names, set())
+    flag.unlink()
+    running.wait_until_ready()
+    running.wait_for_healthy(3)
+
+
 def test_an_agent_that_keeps_refusing_to_start_serves_only_once(running):
     running.cli("cordon", "node1", 0)
     running.stop()
@@ -83,6 +97,7 @@ def test_a_snapshot_that_may_be_out_of_date_is_left_to_the_plugin_that_can_ask_r
     assert current_offer(settings) is None, "an agent runs"
     running.stop()
     assert list(current_offer(settings).withdrawn) == [held]
+    assert current_offer(replace(settings, volcano=True)) is None
 
     for name, change in (
         ("plugin.json", lambda data: data["holds"].update(holds=[])),
@@ -94,6 +109,15 @@ def test_a_snapshot_that_may_be_out_of_date_is_left_to_the_plugin_that_can_ask_r
         change((stored := json.loads(text))["data"])
         (folder / name).write_text(json.dumps(stored))
         assert current_offer(settings) is None, name
+        (folder / name).write_text(text)
+
+    texts = {name: (folder / name).read_text() for name in ("plugin.json", "worker.json")}
+    for name, text in texts.items():
+        sharing = (stored := json.loads(text))["data"]["applied"]["assignments"][sound]["cut"]
+        sharing.update(mode="replicas", units=2, mps=True)
+        (folder / name).write_text(json.dumps(stored))
+    assert current_offer(settings) is None, "its MPS daemon may be gone"
+    for name, text in texts.items():
         (folder / name).write_text(text)
 
     boot_id = Machine(folder).tree.root / "proc/sys/kernel/random/boot_id"
