@@ -59,6 +59,33 @@ def test_a_forced_delete_frees_nothing_that_the_kubelet_still_lists():
     assert not after(RUNNING, replace(EMPTY, api_pods=deleted)).allocations
 
 
+FORCED = replace(EMPTY, now=1, api_pods={"u1": ApiPod(POD, deleted=True)})
+
+
+def test_a_device_stays_busy_until_the_container_of_a_forced_delete_has_had_time_to_end():
+    forgotten = replace(FORCED, checkpoint={})
+    assert after(RUNNING, forgotten, replace(forgotten, now=3.9)).busy_devices() == {"GPU-0"}
+    assert after(RUNNING, FORCED, replace(FORCED, now=4)).busy_devices() == set()
+    assert after(RUNNING, FORCED, replace(FORCED, folders=frozenset())).busy_devices() == set()
+    assert after(FORCED).busy_devices() == {"GPU-0"}, "although it never was in the ledger"
+    ended = replace(FORCED, api_pods={"u1": ApiPod(POD, finished=True, deleted=True)})
+    assert after(RUNNING, ended).busy_devices() == set()
+
+
+def test_only_a_kubelet_that_has_its_pods_ends_the_container_of_a_forced_delete():
+    def busy(*later):
+        away = replace(FORCED, now=10, listing=None)
+        steps = (replace(FORCED, now=now, listing=Listing("k2", pods)) for now, pods in later)
+        return after(RUNNING, FORCED, away, *steps).busy_devices() == {"GPU-0"}
+
+    some = {PodName("default", "b"): ListedPod(frozenset(), ())}
+    assert busy()
+    assert busy((11, {}), (20, some), (22.9, some))
+    assert not busy((11, {}), (20, some), (23, some))
+    assert busy((11, {}), (40.9, {}))
+    assert not busy((11, {}), (41, {})), "a folder with a stuck volume stays for ever"
+
+
 def test_only_the_kubelet_that_listed_a_pod_can_free_it_by_staying_empty():
     assert after(RUNNING, EMPTY, replace(EMPTY, now=4)).allocations
     assert not after(RUNNING, EMPTY, replace(EMPTY, now=6)).allocations

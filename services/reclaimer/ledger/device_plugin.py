@@ -1,10 +1,11 @@
 """The ledger's source for the device plugin: what the kubelet shows of its allocations. Pure."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from common.model.allocation import AllocateCall, Allocation
 from services.reclaimer.ledger.evidence import Evidence, KubeletSnapshot, PodHistory, remember
+from services.reclaimer.ledger.forced_deletes import ForcedDelete, forced_deletes
 from services.reclaimer.ledger.reconcile import Holding, Scope, Source, holding_of
 
 CALL_SECONDS = 5.0  # by then the checkpoint has the call's units, unless its admission failed
@@ -19,6 +20,7 @@ class DevicePluginSource(Source):
     calls: tuple[tuple[AllocateCall, float], ...] = ()  # not yet matched to a pod; and since when
     doubtful_units: frozenset[str] = frozenset()  # in the checkpoint, for a pod that may live
     history: PodHistory = PodHistory()
+    forced: Mapping[str, ForcedDelete] = field(default_factory=dict)
 
     def after(
         self, snapshot: KubeletSnapshot, allocations: Mapping[str, Allocation], scope: Scope
@@ -45,12 +47,20 @@ class DevicePluginSource(Source):
         doubtful = _doubtful(evidence, scope) if is_readable else self.doubtful_units
         holdings = *_not_shown_but_not_over(before, evidence, shown_units), *shown
         times = {unit: call.at for call, _ in calls for unit in call.units}
-        ownerless = doubtful.union(*(call.units for call, _ in unmatched))
-        return DevicePluginSource(holdings, times, ownerless, unmatched, doubtful, evidence.history)
+        grants = [(holding.uid, holding.grant) for holding in before]
+        for uid, recorded in (snapshot.checkpoint or {}).items():
+            grants += [(uid, grant) for grant in recorded if scope.covers(grant)]
+        forced = forced_deletes(self.forced, grants, {h.uid for h in holdings}, evidence)
+        ownerless = doubtful.union(
+            *(call.units for call, _ in unmatched), *(pod.units for pod in forced.values())
+        )
+        return DevicePluginSource(
+            holdings, times, ownerless, unmatched, doubtful, evidence.history, forced
+        )
 
     def is_settled(self, snapshot: KubeletSnapshot, allocations: Mapping[str, Allocation]) -> bool:
         """Whether all that is in use belongs to running pods, of whose end the API will tell."""
-        if snapshot.listing is None or self.calls or self.doubtful_units:
+        if snapshot.listing is None or self.ownerless_units:
             return False
         pods = (snapshot.api_pods.get(entry.pod_uid or "") for entry in allocations.values())
         return all(pod and pod.is_running and pod.name in snapshot.listing.pods for pod in pods)
