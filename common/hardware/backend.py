@@ -227,6 +227,9 @@ class Mps(Protocol):
     def start(self, device: str) -> Popen[bytes]:
         """Return once the daemon answers."""
 
+    def started(self) -> list[str]:
+        """The daemons that were ever started, and not forgotten. Any of them may still run."""
+
     def probe(self, device: str) -> None:
         """Raise unless the daemon answers."""
 

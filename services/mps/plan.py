@@ -66,7 +66,7 @@ def next_plan(
         if id in pooled and entry.epoch == epoch and id not in withdrawn
     }
     for id, ceiling in old.ceilings.items() if old and old.epoch == epoch else ():
-        if _may_be_used(id, epoch, ledger) if id in devices else id in ledger.busy:
+        if may_have_clients(id, epoch, devices, ledger):
             ceilings[id] = ceiling  # whatever the config says now, it may have clients
     kept = old.claims if old and old.epoch == epoch else {}
     if claims and claims.boot == epoch.boot:
@@ -74,6 +74,15 @@ def next_plan(
     # While `dra` is away.
     used = (name for name in kept if _may_be_used(devices_of(name)[0], epoch, ledger))
     return Plan(epoch, ceilings, {name: kept[name] for name in used})
+
+
+def may_have_clients(
+    daemon: str, epoch: Epoch, devices: Container[str], ledger: LedgerState
+) -> bool:
+    return any(
+        _may_be_used(id, epoch, ledger) if id in devices else id in ledger.busy
+        for id in devices_of(daemon)
+    )
 
 
 def _may_be_used(device: str, epoch: Epoch, ledger: LedgerState) -> bool:

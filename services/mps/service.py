@@ -12,7 +12,7 @@ from common.process.service import Service
 from common.statefile import StateFile
 from common.store import keys
 from services.mps.daemon import Daemon
-from services.mps.plan import Plan, next_plan
+from services.mps.plan import Plan, Spec, may_have_clients, next_plan
 
 INPUT_KEYS = (
     keys.INVENTORY,
@@ -52,6 +52,8 @@ class MpsManager:
         self._holds: Holds | None = None
         found = plan.specs() if plan else {}
         self._daemons = {id: Daemon(id, service, self._mps, spec) for id, spec in found.items()}
+        # The file may have been lost, or not written on a full disk.
+        self._unplanned = set(self._mps.started()) - found.keys()
 
     def step(self) -> None:
         boot = self._host.boot_id()
@@ -77,6 +79,12 @@ class MpsManager:
             epoch, of_dra = inventory.epoch, (view[keys.PREPARED_CLAIMS], view[keys.PUBLISHED])
             self._plan = next_plan(self._plan, epoch, devices, applied, holds, ledger, *of_dra)
             self._service.save(self._file, self._plan)
+            self._unplanned -= self._plan.specs().keys()
+            for name in [
+                n for n in self._unplanned if not may_have_clients(n, epoch, devices, ledger)
+            ]:
+                self._unplanned.remove(name)
+                self._daemons[name] = Daemon(name, self._service, self._mps, Spec(epoch, ()))
 
     def _apply_plan(self, boot: str) -> None:
         wanted = self._plan.specs() if self._plan and self._plan.epoch.boot == boot else {}

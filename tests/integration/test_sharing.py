@@ -1,3 +1,5 @@
+import json
+
 import psutil
 
 from common.model.units import short_key
@@ -136,6 +138,29 @@ def test_a_daemon_outlives_redis_the_agent_and_its_service_and_is_replaced_if_it
     pod = wait_for("units", lambda: node.healthy()) and node.admit("a")
     wait_until_equal(lambda: node.kubelet.why_not_started(pod), None)
     assert daemon(node).pid != first.pid
+
+
+def test_a_service_that_has_lost_its_plan_stops_only_the_daemon_that_no_pod_can_use(node):
+    service = start_with_mps(node, simulate="2xa100-40gb", units=78)
+    node.cli("cordon", "node1", 1)
+    node.wait_for_healthy(39)
+    node.admit("a")
+    node.cli("uncordon", "node1", 1)
+    node.wait_for_healthy(78)
+    used, unused = daemon(node, 0), daemon(node, 1)
+    service.kill()
+    service.wait(30)
+    (node.state_dir / "mps.json").unlink()
+    for index in (0, 1):
+        node.cli("cordon", "node1", index)
+    wait_until_equal(
+        lambda: len(json.loads(node.redis.get(node.key("ledger")))["confirmed_holds"]), 2
+    )
+
+    node.spawn("mps")
+    wait_for("the end of the daemon that would block a reset", lambda: not is_running(unused))
+    node.cli("reset", "node1", 1)
+    assert is_running(used)
 
 
 def test_the_mode_and_the_daemons_follow_mig_a_reboot_and_the_config(node):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from common.hardware.backend import DriverError
@@ -44,6 +45,10 @@ class NvidiaMps:
         raise DriverError(
             f"the MPS daemon ended at once ({last_words})", f"see {self._logs(device)}"
         )
+
+    def started(self) -> list[str]:
+        links = (folder / "name" for folder in self._folder.glob("*"))
+        return [str(link.readlink()) for link in links if link.is_symlink()]
 
     def probe(self, device: str) -> None:
         answer = self._ask(device, "get_default_active_thread_percentage")
@@ -99,6 +104,8 @@ class NvidiaMps:
             self._logs(device).mkdir(parents=True, exist_ok=True)
             self._pipes(device).mkdir(exist_ok=True)
             self._pipes(device).chmod(0o755)
+            with suppress(FileExistsError):  # a link, since no crash leaves one half written
+                self._pipes(device).with_name("name").symlink_to(device)
             if self._tree.host.read("sys/fs/selinux/enforce") == "1":
                 os.setxattr(self._pipes(device), "security.selinux", _CONTAINER_LABEL)
             with (self._logs(device) / "daemon.log").open("ab") as log:
