@@ -96,6 +96,8 @@ class LedgerState(Record, frozen=True):
     podless_claims: dict[str, str] = {}
     # Devices of the planner's resources that the kubelet takes for healthy; None if not known.
     listed: tuple[str, ...] | None = None
+    # The last Allocate call that is accounted for. Read again, it would date the unit's next pod.
+    calls_settled: Annotated[str, Meta(pattern=r"\A[0-9]{1,18}-[0-9]{1,18}\Z")] | None = None
     redis_run: str = ""  # the run of Redis that it was written to
 
     def speaks_for(self, epoch: Epoch, devices: Set[str]) -> bool:

@@ -80,6 +80,7 @@ class Reclaimer:
         self._devices: Mapping[str, Device] = {}
         self._epoch: Epoch | None = None
         self._cursor: str | None = None
+        self._settled_cursor: str | None = None
         self._shown_holds: dict[str, float] = {}
         self._listed: set[str] | None = set()  # see LedgerState
         self._read_at = 0.0
@@ -113,6 +114,8 @@ class Reclaimer:
         snapshot = self._read_kubelet(_of_plugin(before), calls, advertised)
 
         source = self._source = self._source.after(snapshot, _of_plugin(before), self._scope)
+        if not source.calls:
+            self._settled_cursor = self._cursor
         claims = self._read_claims(view, before, snapshot)
         sources = source, claims
         granted = reconcile(before, sources, snapshot.api_pods, self._scope, utc_now())
@@ -145,6 +148,7 @@ class Reclaimer:
             waiting=claims.waiting,
             podless_claims=claims.podless,
             listed=None if self._listed is None else tuple(sorted(self._listed)),
+            calls_settled=self._settled_cursor,
             redis_run=redis_run,
         )
         store.publish(
@@ -226,6 +230,7 @@ class Reclaimer:
         self._inspection.leftovers.found = state.leftovers
         self._inspection.epoch = state.epoch
         self._pinned = state.init_units
+        self._cursor = self._settled_cursor = state.calls_settled
         run = KubeletRun(state.listed_by, _pods_of(_of_plugin(allocations)))
         self._source = DevicePluginSource(history=PodHistory(run))
         return allocations

@@ -2,7 +2,7 @@ import json
 import re
 
 from common.process.heartbeat import SILENCE_SECONDS
-from tests.support.agent import RESOURCE, SERVICES
+from tests.support.agent import RESOURCE, SERVICES, paused
 from tests.support.waiting import wait_for, wait_until_equal
 
 
@@ -46,6 +46,26 @@ def test_the_ledger_outlives_every_process_and_a_wipe(running):
     for path in running.state_dir.glob("redis/*/*"):
         path.unlink()
     running.start().wait_for_true_ledger()
+
+
+def test_a_new_reclaimer_dates_no_pod_by_the_call_of_an_earlier_one(running):
+    def dates():
+        return {entry["since"] for entry in running.table("allocations").values()}
+
+    first, calls = running.admit("a", 4), running.key("claims")
+    wait_for("its call", lambda: running.redis.xlen(calls) == 1)
+    ((id, call),) = running.redis.xrange(calls)
+    wait_for("it to be matched", lambda: id in running.redis.get(running.key("ledger")))
+    running.wait_for_true_ledger()
+    running.kubelet.finish(first)
+    running.wait_for_true_ledger()
+    with paused(running.child("reclaimer")):
+        running.admit("b", 4)
+        wait_for("its call", lambda: running.redis.xlen(calls) == 2)
+        running.redis.xdel(calls, running.redis.xrevrange(calls)[0][0])  # as if yet to be recorded
+        running.kill("reclaimer")
+    running.wait_for_true_ledger()
+    assert json.loads(call["json"])["at"] not in dates()
 
 
 def test_an_empty_answer_from_a_restarted_kubelet_frees_nothing(running):

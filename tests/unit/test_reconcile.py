@@ -110,6 +110,13 @@ def test_a_name_used_again_gets_a_new_uid_and_time():
     assert (allocation.pod_uid, allocation.since) == ("u2", later)
 
 
+@pytest.mark.parametrize(("listed_at", "hour"), [(0.5, 5), (4, NOW.hour)])
+def test_a_call_that_brought_no_pod_does_not_date_a_later_one(listed_at, hour):
+    call = AllocateCall("r", ("GPU-0",), NOW.replace(hour=5))
+    called = replace(EMPTY, checkpoint={}, calls=(call,))
+    assert only(after(called, replace(RUNNING, now=listed_at))).since.hour == hour
+
+
 def test_an_allocate_call_is_in_use_until_the_kubelet_has_had_time_to_show_it():
     called = replace(EMPTY, checkpoint={}, calls=(AllocateCall("r", ("GPU-3",), NOW),))
     later = replace(EMPTY, checkpoint={}, now=60)

@@ -46,7 +46,9 @@ class DevicePluginSource(Source):
         is_readable = snapshot.checkpoint is not None
         doubtful = _doubtful(evidence, scope) if is_readable else self.doubtful_units
         holdings = *_not_shown_but_not_over(before, evidence, shown_units), *shown
-        times = {unit: call.at for call, _ in calls for unit in call.units}
+        # List shows a call's pod at once. An older call was for a pod that has come to nothing.
+        recent = (call for call, since in self.calls if snapshot.now - since < LEAST_SECONDS)
+        times = {unit: call.at for call in (*recent, *snapshot.calls) for unit in call.units}
         grants = [(holding.uid, holding.grant) for holding in before]
         for uid, recorded in (snapshot.checkpoint or {}).items():
             grants += [(uid, grant) for grant in recorded if scope.covers(grant)]
@@ -67,7 +69,7 @@ class DevicePluginSource(Source):
 
 
 def _waiting_since(call: AllocateCall, now: float) -> float:
-    """A new reclaimer reads every old call again, and must not hold up their GPUs for long."""
+    """A new reclaimer may read old calls again, and must not hold up their GPUs for long."""
     return max(min(call.monotonic or now, now), now + LEAST_SECONDS - CALL_SECONDS)
 
 
