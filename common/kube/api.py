@@ -1,6 +1,7 @@
 """The API server in plain JSON. Nothing here waits to try again: `retry` says when to."""
 
 import json
+import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -21,6 +22,14 @@ READ_SECONDS = 5
 SILENCE_SECONDS = 70  # a watch gets a bookmark each minute
 CHUNK_BYTES = 64 * 1024
 MOST_EVENT_BYTES = 16 * 1024 * 1024  # etcd takes objects of 1.5 MiB
+# A connection that a crashed host or a proxy has forgotten looks like a quiet watch until probed.
+SOCKET_OPTIONS = (
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, getattr(socket, "TCP_KEEPIDLE", 0x10), 3),  # macOS has only the number
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 3),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 5),
+)
 
 
 class WatchSilent(Exception):
@@ -44,6 +53,7 @@ class ApiServer:
     """Sends requests with our credentials, and turns every failure into an `ApiError`."""
 
     def __init__(self, access: credentials.Access, metadata_only: bool = False) -> None:
+        access.pool.connection_pool_kw["socket_options"] = SOCKET_OPTIONS
         self._access = access
         self._metadata_only = metadata_only
         self._token_was_refused = False
