@@ -269,3 +269,12 @@ def test_an_ended_pod_that_a_stale_ledger_shows_again_counts_only_once_that_is_c
     (day,) = meter.take_changed().values()
     billed = {p: sum(i.end - i.start for i in day.intervals if i.pod == p) for p in ("old", "new")}
     assert billed == {"old": seconds, "new": 5}
+
+
+@pytest.mark.parametrize("since", [{}, {"since": MIDNIGHT + 8, "is_dated": False}])
+def test_a_meter_that_has_lost_its_memory_bills_no_old_pod_of_a_stale_ledger(since):
+    meter, old = Meter({}, None), Holding("A100", 1.0, MIDNIGHT, 1.0)._replace(**since)
+    meter.sample({}, MIDNIGHT + 6)
+    meter.sample({("team", "old", "GPU-0"): old}, MIDNIGHT + 8, may_be_stale=True)
+    meter.sample({}, MIDNIGHT + 10)
+    assert [day.intervals for day in meter.take_changed().values()] == [()]

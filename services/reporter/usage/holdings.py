@@ -23,6 +23,7 @@ class Holding(NamedTuple):
     busy: float | None  # in whole GPUs; None if it cannot be told
     resource: str = ""
     labels: str = ""  # empty if they are not known
+    is_dated: bool = True  # otherwise `since` is the present
 
 
 def holdings_of(

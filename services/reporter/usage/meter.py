@@ -32,10 +32,13 @@ class Meter:
         self, holdings: Mapping[Holder, Holding], now: float, may_be_stale: bool = False
     ) -> bool:
         """Count the time since the last sample. True if an interval began or ended."""
-        if may_be_stale:  # the ledger may be an old one, with pods that we have seen end
-            ended = {_holder(i) for day in self._ended.values() for i in day} - self._open.keys()
-            holdings = {holder: one for holder, one in holdings.items() if holder not in ended}
         last = now if self.sampled_at is None else self.sampled_at
+        if may_be_stale:  # an old ledger has pods that have ended, but none that has just begun
+            holdings = {
+                holder: one
+                for holder, one in holdings.items()
+                if holder in self._open or (one.is_dated and one.since >= last)
+            }
         now = max(now, last)
         watched = now - last <= GAP_SECONDS
         self._watch(last if watched else now, now)

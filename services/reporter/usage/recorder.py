@@ -125,7 +125,9 @@ class Recorder:
         # The ledger dates an allocation by the wall clock. Near a jump, count from first sight.
         is_steady = monotonic - self._jumped_at > GAP_SECONDS
         dated = {
-            holder: holding._replace(since=holding.since - ahead if is_steady else now)
+            holder: holding._replace(
+                since=holding.since - ahead if is_steady else now, is_dated=is_steady
+            )
             for holder, holding in holdings.items()
         }
         return self._meter.sample(dated, now, may_be_stale)
