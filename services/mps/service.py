@@ -80,11 +80,10 @@ class MpsManager:
             self._plan = next_plan(self._plan, epoch, devices, applied, holds, ledger, *of_dra)
             self._service.save(self._file, self._plan)
             self._unplanned -= self._plan.specs().keys()
-            for name in [
-                n for n in self._unplanned if not may_have_clients(n, epoch, devices, ledger)
-            ]:
-                self._unplanned.remove(name)
+            used = {n for n in self._unplanned if may_have_clients(n, epoch, devices, ledger)}
+            for name in self._unplanned - used:  # `_apply_plan` then stops it
                 self._daemons[name] = Daemon(name, self._service, self._mps, Spec(epoch, ()))
+            self._unplanned = used
 
     def _apply_plan(self, boot: str) -> None:
         wanted = self._plan.specs() if self._plan and self._plan.epoch.boot == boot else {}

@@ -28,11 +28,6 @@ def forced_deletes(
     """By UID, the pods that were deleted unfinished, are no longer `held`, and have a folder."""
     snapshot, synced_at = evidence.snapshot, evidence.history.run.synced_at
     kubelet = snapshot.listing.kubelet if snapshot.listing else None
-    units: dict[str, set[str]] = defaultdict(set)
-    for uid, grant in grants:
-        if uid:
-            units[uid] |= grant.units
-    found = {uid: ForcedDelete(frozenset(own), None, 0) for uid, own in units.items()} | {**before}
 
     def goes_on(uid: str) -> bool:
         pod, has_folder = snapshot.api_pods.get(uid), uid in (snapshot.folders or ())
@@ -48,4 +43,9 @@ def forced_deletes(
         # It is kept without units, or the checkpoint would bring it back.
         return old if snapshot.now < deadline else old._replace(units=frozenset())
 
+    units: dict[str, set[str]] = defaultdict(set)
+    for uid, grant in grants:
+        if uid and goes_on(uid):  # first, since running pods may have thousands of units
+            units[uid] |= grant.units
+    found = {uid: ForcedDelete(frozenset(own), None, 0) for uid, own in units.items()} | {**before}
     return {uid: updated(old) for uid, old in found.items() if goes_on(uid)}
