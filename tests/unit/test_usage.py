@@ -99,6 +99,12 @@ def test_a_new_pod_is_not_billed_from_a_time_at_which_it_was_seen_not_to_be_ther
     assert script.run(back, back + 20).seconds()["new"][0] == 20
 
 
+def test_a_pod_that_ends_during_a_short_outage_is_not_billed_until_the_end_of_that():
+    script = Script(("ended", 0, 101, 1, 1), ("stayed", 0, 9999, 1, 1))
+    seconds = script.run(0, 100).restart().run(110, 120).seconds()
+    assert (seconds["ended"][0], seconds["stayed"][0]) == (102, 120)
+
+
 def test_time_without_samples_is_not_noted_as_watched():
     script = Script().run(-20, 20).restart().run(28, 40).restart().run(60, 70)
     spans = [span for day in script.days.values() for span in day.watched]
@@ -262,6 +268,7 @@ def test_an_ended_pod_that_a_stale_ledger_shows_again_counts_only_once_that_is_c
     old, new = ("team", "old", "GPU-0"), ("team", "new", "GPU-1")
     meter, holding = Meter({}, None), Holding("A100", 1.0, MIDNIGHT, 1.0)
     meter.sample({old: holding}, MIDNIGHT)
+    meter.sample({old: holding}, MIDNIGHT + 2)
     meter.sample({}, MIDNIGHT + 4)
     running = {new: holding._replace(since=MIDNIGHT + 5)}
     meter.sample(running | {old: holding}, MIDNIGHT + 8, may_be_stale=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from common.model.usage import DAY, HOUR, MANY, Span, UsageInterval, UsageSegment
+from common.process.service import TICK_SECONDS
 from services.reporter.usage.holdings import Holder, Holding
 
 GAP_SECONDS = 10.0  # between two samples; after a longer one no one knows what the devices did
@@ -47,7 +48,9 @@ class Meter:
             holding = holdings.get(holder)
             stayed = holding is not None and (watched or holding.since <= interval.end)
             if watched or stayed:  # or else it ended unseen, and counts as far as it was seen
-                self._extend(holder, now, self._busy.get(holder) if watched else None)
+                # A sample that is later than a tick has missed the end, and must not bill for that.
+                until = now if stayed else min(now, last + TICK_SECONDS)
+                self._extend(holder, until, self._busy.get(holder) if watched else None)
             if not (holding and stayed) or _differs(holding, interval):
                 self._end(holder)
                 changed = True
