@@ -2,8 +2,11 @@
 
 import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from operator import add
+
+from common.model.device import Device
 
 Links = Mapping[str, Mapping[str, int]]
 
@@ -50,3 +53,30 @@ def best_connected(
         }
     (chosen,) = beam
     return [name for name, bit in zip(names, bits, strict=True) if chosen & bit]
+
+
+def in_neighbouring_slices(
+    chosen: Sequence[str], required: Container[str], free: Container[str], devices: Iterable[Device]
+) -> list[str]:
+    """Swap chosen MIG instances for free ones of the same GPU and profile that lie closer together.
+
+    Numbers do not follow slices, and one in use in each half leaves no room for a large instance.
+    """
+    groups: defaultdict[tuple[str | None, str | None], dict[str, int]] = defaultdict(dict)
+    for device in devices:
+        if device.placement:
+            groups[device.parent, device.profile][device.id] = device.placement[0]
+    result = list(chosen)
+    for starts in groups.values():
+        if places := [n for n, id in enumerate(chosen) if id in starts and id not in required]:
+            fixed = [id for id in starts if id in required or id not in free]
+            # Instances are aligned, so the more leading bits two starts share, the closer they are.
+            most = max(starts.values()).bit_length()
+            links = {
+                a: {b: most - (starts[a] ^ starts[b]).bit_length() for b in starts if b != a}
+                for a in starts
+            }
+            best = best_connected(list(starts), fixed, len(fixed) + len(places), links)
+            for place, id in zip(places, best[len(fixed) :], strict=True):
+                result[place] = id
+    return result

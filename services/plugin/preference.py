@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from common.model.health import Health
 from common.placement.rings import in_rings
 from common.placement.shared import Stock, on_one_device, one_by_one
-from common.placement.topology import best_connected
+from common.placement.topology import best_connected, in_neighbouring_slices
 from common.serving.offer import DeviceUnits, Offer
 
 
@@ -62,7 +62,9 @@ def _among(
         offered, topologies = set(available), offer.inputs.inventory.topologies
         free_ids = [id for id in entries if id in offered]
         chosen = in_rings(free_ids, required, size, topologies) if topologies else None
-        return chosen or best_connected(free_ids, required, size, offer.links)
+        chosen = chosen or best_connected(free_ids, required, size, offer.links)
+        devices = [entry.device for entry in entries.values()]
+        return in_neighbouring_slices(chosen, required, offered, devices)
 
     free = _FreeUnits(set(available).difference(required) if required else available)
     bound = Counter(map(offer.device_of, required))
