@@ -253,3 +253,20 @@ def test_a_share_without_room_is_tried_again_when_another_has_gone():
 def test_a_prepared_claim_that_no_pod_has_is_named():
     _, source = step(record(claim("x", device(0)), claim("y", device(1), first="gone")), pod("a"))
     assert source.podless == {"GPU-1": "lab/y"}
+
+
+def cut(index, instance):
+    return replace(device(index), device=instance, placement=(0, 4))
+
+
+def test_a_claim_whose_pod_and_instance_are_gone_is_named_on_the_instances_gpu():
+    """As after a reboot, until the kubelet unprepares it. Its entry still names the instance."""
+    ledger, _ = step(record(claim("x", device(0))), pod("a"))
+    ledger, source = step(record(claim("x", cut(1, None))), {}, ledger)
+    assert [entry.device for entry in ledger.values()] == ["GPU-0"]
+    assert source.podless == {"GPU-1": "lab/x"}
+
+
+def test_a_pod_that_has_lost_one_of_its_claims_instances_is_named_on_that_gpu():
+    _, source = step(record(claim("x", device(0), cut(1, None))), pod("a"))
+    assert [(waits.device, waits.pod) for waits in source.waiting] == [("GPU-1", "a")]

@@ -49,29 +49,34 @@ def read_claims(
     # An instance that has just been cut would pass for a lost one until it has been probed.
     known = {*devices, *(entry.device for entry in before)}
     holdings: list[Holding] = []
+    unlisted: list[AllocatedClaim] = []  # with the devices for which the ledger names no pod
     for claim in prepared.claims.values():
         users, last = _users(claim, pods), _entries_of(claim, before)
-        if last and not users:  # they have ended or cannot be seen, and Unprepare has yet to come
-            holdings += map(holding_of, last)
-            continue
-        if is_blind and not users:  # otherwise the watch is a moment behind
+        if is_blind and not (users or last):  # otherwise the watch is a moment behind
             users = _first_users(claim, pods)
+        listed = set()
+        if not users:  # they have ended or cannot be seen, and Unprepare has yet to come
+            holdings += map(holding_of, last)
+            listed = {entry.device for entry in last}
         for entry in _owned(claim):
-            if entry.device and (entry.device in known or not entry.placement):
+            if users and entry.device and (entry.device in known or not entry.placement):
                 assignment = applied.assignments.get(entry.device)
                 sharing = assignment.sharing if assignment else SharingSpec()
                 holdings += _holdings(claim, entry, sharing, users)
+                listed.add(entry.device)
+        # A claim whose instance is gone keeps the GPU, although its entries name the instance.
+        rest = tuple(id for id in map(_device_of, _owned(claim)) if id not in listed)
+        unlisted.append(AllocatedClaim(claim.uid, claim.namespace, claim.name, rest))
     admitted = [_allocated(claim, _device_of) for claim in prepared.claims.values()]
     refused = [_allocated(refusal.claim, wanted_by) for refusal in prepared.refused.values()]
     allocated = [*admitted, *refused, *on_held_devices]
-    in_use = {(holding.pod.namespace, holding.claim) for holding in holdings}
-    podless = (claim for claim in admitted if (claim.namespace, claim.name) not in in_use)
+    waiting = {*_waiting(allocated, holdings, pods), *_waiting(unlisted, (), pods)}
     return ClaimSource(
         holdings,
         ownerless_units=frozenset(id for claim in admitted for id in claim.devices),
-        waiting=tuple(sorted(set(_waiting(allocated, holdings, pods)))),
+        waiting=tuple(sorted(waiting)),
         claimed=frozenset(id for claim in allocated for id in claim.devices),
-        podless={id: f"{c.namespace}/{c.name}" for c in podless for id in c.devices},
+        podless={id: f"{c.namespace}/{c.name}" for c in unlisted for id in c.devices},
     )
 
 
