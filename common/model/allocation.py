@@ -92,7 +92,7 @@ class LedgerState(Record, frozen=True):
     mps_clients: dict[str, tuple[str, ...]] = {}
     leftovers: tuple[Leftover, ...] = ()
     waiting: tuple[WaitingPod, ...] = ()
-    # By device, a prepared claim that has no pod on it. The kubelet looks for such once a minute.
+    # By device, a claim that has no pod on it. The kubelet unprepares such once a minute.
     podless_claims: dict[str, str] = {}
     # Devices of the planner's resources that the kubelet takes for healthy; None if not known.
     listed: tuple[str, ...] | None = None

@@ -270,3 +270,10 @@ def test_a_claim_whose_pod_and_instance_are_gone_is_named_on_the_instances_gpu()
 def test_a_pod_that_has_lost_one_of_its_claims_instances_is_named_on_that_gpu():
     _, source = step(record(claim("x", device(0), cut(1, None))), pod("a"))
     assert [(waits.device, waits.pod) for waits in source.waiting] == [("GPU-1", "a")]
+
+
+def test_a_refused_claim_is_named_from_its_pods_end_until_unprepare():
+    _, source = step(record(refused=[claim("x", device(0))]), {})
+    assert (source.claimed, source.podless) == ({"GPU-0"}, {"GPU-0": "lab/x"})
+    _, source = step(record(refused=[claim("x", device(0))], is_waiting=True), {})
+    assert not source.podless, "the kubelet is asking for it, so it has a pod"

@@ -71,12 +71,14 @@ def read_claims(
     refused = [_allocated(refusal.claim, wanted_by) for refusal in prepared.refused.values()]
     allocated = [*admitted, *refused, *on_held_devices]
     waiting = {*_waiting(allocated, holdings, pods), *_waiting(unlisted, (), pods)}
+    # A call that is still open has a pod, whether or not the watch has shown it.
+    podless = [*(c for c in refused if not prepared.refused[c.uid].is_waiting), *unlisted]
     return ClaimSource(
         holdings,
         ownerless_units=frozenset(id for claim in admitted for id in claim.devices),
         waiting=tuple(sorted(waiting)),
         claimed=frozenset(id for claim in allocated for id in claim.devices),
-        podless={id: f"{c.namespace}/{c.name}" for c in unlisted for id in c.devices},
+        podless={id: f"{c.namespace}/{c.name}" for c in podless for id in c.devices},
     )
 
 
