@@ -33,6 +33,7 @@ class Safety:
         self._node, self._workload, self._admin = node, workload, admin
         self._running, self._gpus_of = set(), defaultdict(set)
         self._suspicions, self._ended, self._lock = {}, {}, threading.Lock()
+        self._deleted_for_a_job = set()  # a pod's grace may outlast the job
         self._seen_at = 0.0
         self._plugin = self._prober = None
 
@@ -123,8 +124,11 @@ class Safety:
                 yield rule, f"for {last - first + LOOK_SECONDS:.1f} s: {containers}"
         unborn = self._ended_by_a_cancelled_start(ended, denied)
         self.excused.update(excuses.START_CANCELLED for _ in {c.pod for c in unborn})
-        for name in {one.pod for one in ended.keys() - unborn} - self._workload.deleted:
-            if self._was_evicted(name, pods, denied, told_to_end):
+        died = {one.pod for one in ended.keys() - unborn} - self._workload.deleted
+        deleted = {name for name, pod in pods.items() if "deletionTimestamp" in pod["metadata"]}
+        self._deleted_for_a_job.update(filter(self._is_in_the_way, deleted | (died - pods.keys())))
+        for name in died:
+            if self._was_evicted(name, denied, told_to_end):
                 self.evicted += 1
             elif name in denied and (excuse := self._excuse_for(name, denied[name])):
                 self.excused[excuse] += 1
@@ -150,12 +154,13 @@ class Safety:
         }
         return unborn | sidecars
 
-    def _was_evicted(self, name, pods, denied, told_to_end):
-        is_deleted = name not in pods or "deletionTimestamp" in pods[name]["metadata"]
+    def _is_in_the_way(self, name):
+        return self._gpus_of[name] & set(self._admin.evicting.values())
+
+    def _was_evicted(self, name, denied, told_to_end):
         told = min((at for (pod, _), at in told_to_end.items() if pod == name), default=math.inf)
         was_refused_first = name in denied and denied[name].at <= told
-        was_in_the_way = self._gpus_of[name] & set(self._admin.evicting.values())
-        return is_deleted and was_in_the_way and not was_refused_first
+        return name in self._deleted_for_a_job and not was_refused_first
 
     def _excuse_for(self, name, denial):
         start, verdict, list_came, had_list = denial

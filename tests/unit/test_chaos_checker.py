@@ -202,6 +202,23 @@ def test_an_eviction_excuses_only_a_later_refusal(tmp_path, told_to_end, evictin
     assert [broken for broken, _ in safety.judge({})] == ([] if is_excused else ["killed"])
 
 
+@pytest.mark.parametrize(
+    ("metadata", "broken"), [({"deletionTimestamp": "then"}, []), ({}, ["killed"])]
+)
+def test_an_evicted_pod_may_outlive_the_job_that_evicted_it(tmp_path, metadata, broken):
+    (tmp_path / "k/log").mkdir(parents=True)
+    for name in ("kubelet", "containerd"):
+        (tmp_path / f"k/log/{name}.log").touch()
+    node, admin = SimpleNamespace(folder=tmp_path), SimpleNamespace(evicting={"drain": 0})
+    safety = Safety(node, SimpleNamespace(deleted=set()), admin, patience=1)
+    safety._gpus_of["a"] = {0}
+    assert not list(safety.judge({"a": {"metadata": metadata}}))
+
+    admin.evicting = {}
+    safety._ended[Container("a", "main", "r", True, "uid", frozenset({GPU}))] = 0
+    assert [rule for rule, _ in safety.judge({})] == broken
+
+
 def test_an_order_excuses_evictions_only_while_it_is_queued_or_open(tmp_path):
     admin = Admin(SimpleNamespace(name="node1", config=tmp_path / "config.yaml"), None, print)
     admin._expiries = {"queued": math.inf, "lost": 0, "open": 0, "ended": math.inf}
