@@ -285,3 +285,16 @@ def test_a_meter_that_has_lost_its_memory_bills_no_old_pod_of_a_stale_ledger(sin
     meter.sample({("team", "old", "GPU-0"): old}, MIDNIGHT + 8, may_be_stale=True)
     meter.sample({}, MIDNIGHT + 10)
     assert [day.intervals for day in meter.take_changed().values()] == [()]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_meter_that_has_lost_its_memory_bills_nothing_from_before_its_first_sample(restarts):
+    """The segment that it has forgotten has that time already."""
+    holdings = {("team", "old", "GPU-0"): Holding("A100", 1.0, MIDNIGHT, 1.0)}
+    meter = Meter({}, None)
+    meter.sample(holdings, MIDNIGHT + 8, may_be_stale=True)
+    if restarts:
+        meter = Meter(meter.take_changed(), meter.sampled_at)
+    meter.sample(holdings, MIDNIGHT + 10)
+    (day,) = meter.take_changed().values()
+    assert [(i.start - MIDNIGHT, i.end - MIDNIGHT) for i in day.intervals] == [(8, 10)]

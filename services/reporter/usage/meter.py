@@ -26,6 +26,8 @@ class Meter:
             _holder(i): i for s in days.values() for i in s.intervals if i.state != "ended"
         }
         self._watched = {day: list(segment.watched) for day, segment in days.items()}
+        starts = (spans[0][0] for spans in self._watched.values() if spans)
+        self._first_sampled_at = min(starts, default=last)
         self._busy: dict[Holder, float | None] = {}  # as of the last sample
         self._touched: set[int] = set()
 
@@ -34,6 +36,8 @@ class Meter:
     ) -> bool:
         """Count the time since the last sample. True if an interval began or ended."""
         last = now if self.sampled_at is None else self.sampled_at
+        if self._first_sampled_at is None:
+            self._first_sampled_at = now
         if may_be_stale:  # an old ledger has pods that have ended, but none that has just begun
             holdings = {
                 holder: one
@@ -101,6 +105,8 @@ class Meter:
         last = self.sampled_at
         if last is None or start < last - (GAP_SECONDS if now - last <= GAP_SECONDS else 0):
             start = now
+        # What lies before the first sample may be in another segment, as after a lost usage.json.
+        start = max(start, self._first_sampled_at or 0)
         interval = UsageInterval(*holder, model, holding.weight, start, start)
         self._open[holder] = replace(interval, resource=holding.resource, labels=holding.labels)
         self._extend(holder, now, None)
