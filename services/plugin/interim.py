@@ -77,7 +77,10 @@ def _serve(settings: Settings, offer: Offer, folder: int, listener: socket.socke
     os.close(folder)
     with listener.accept()[0] as successor:
         successor.settimeout(HANDOVER_SECONDS)
-        successor.sendall(msgspec.json.encode(state.take_calls()))
+        try:
+            successor.sendall(msgspec.json.encode(state.take_calls()))
+        except OSError as error:  # it has died or is frozen; the kubelet's own records cover them
+            log.warning("the plugin has not taken over the Allocate calls: %s", error)
 
 
 def end_interim(state_dir: Path) -> list[AllocateCall]:
