@@ -1,6 +1,7 @@
 """The agent serves from the plugin's snapshot before it imports the other services."""
 
 import json
+import socket
 import sys
 from dataclasses import replace
 
@@ -68,6 +69,26 @@ def test_it_hears_of_no_fault_and_so_ends_if_no_plugin_comes(running):
     running.launch()
     wait_for("its reason", lambda: "the interim one ends" in running.log.read_text())
     wait_until_equal(running.child_names, set())
+    flag.unlink()
+    running.wait_until_ready()
+    running.wait_for_healthy(3)
+
+
+def test_a_plugin_that_dies_during_the_handover_costs_one_line_of_the_log(running):
+    running.cli("cordon", "node1", 0)
+    running.wait_for_healthy(3)
+    running.stop()
+    flag, reached = hold_up(running)
+    running.launch()
+    wait_for("the slow imports", reached.exists)
+    process = running.child("interim")
+    process.suspend()
+    with socket.socket(socket.AF_UNIX) as successor:
+        successor.connect(str(running.state_dir / "start.sock"))
+    process.resume()
+    wait_until_equal(running.child_names, set())
+    assert "Traceback" not in running.log.read_text()
+    assert "the plugin has not taken over the Allocate calls" in running.log.read_text()
     flag.unlink()
     running.wait_until_ready()
     running.wait_for_healthy(3)
