@@ -22,7 +22,8 @@ def gap_of_one_update(release):
 def main(updates):
     with running_cluster() as cluster:
         release = Installation(cluster)
-        for name, has_dra in (("one pod at a time", False), ("two pods, with DRA", True)):
+        # DRA first: turned on over a pod that has only just got ready, it can stall the rollout.
+        for name, has_dra in (("two pods, with DRA", True), ("one pod at a time", False)):
             words = "--install", CHART, "--create-namespace"
             helm(cluster, "upgrade", *words, simulate="8xa100-40gb", dra={"enabled": has_dra})
             release.name_the_redis()
